@@ -1,0 +1,1 @@
+"""One adapter per framework. Each package registers itself without importing its framework."""

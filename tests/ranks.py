@@ -1,0 +1,54 @@
+"""Runs a script as several real ranks on the loopback interface."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for each in sockets:
+            each.bind(("127.0.0.1", 0))
+        return [each.getsockname()[1] for each in sockets]
+
+
+def run_ranks(script, world_size, *args, env_of=lambda rank: {}, timeout=600):
+    """Return each rank's output. If one fails, stop the others and show what it printed."""
+    shared = {
+        **os.environ,
+        "WORLD_SIZE": str(world_size),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+    }
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        # For torch.distributed: a file store, because its TCP store listens on every interface.
+        shared["INIT_METHOD"] = Path(folder, "store").as_uri()
+        logs = [Path(folder, f"rank{rank}.log") for rank in range(world_size)]
+        processes = []
+        for rank, log in enumerate(logs):
+            process = subprocess.Popen(
+                [sys.executable, str(script), *map(str, args)],
+                env={**shared, "RANK": str(rank), **env_of(rank)},
+                cwd=folder,
+                stdout=stack.enter_context(log.open("w")),
+                stderr=subprocess.STDOUT,
+            )
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            processes.append(process)
+        deadline = time.monotonic() + timeout
+        while (codes := [process.poll() for process in processes]) != [0] * world_size:
+            for rank, code in enumerate(codes):
+                assert not code, f"rank {rank} ended with {code}:\n{logs[rank].read_text()}"
+            assert time.monotonic() < deadline, f"ranks timed out:\n{logs[0].read_text()}"
+            time.sleep(0.05)
+        return [log.read_text() for log in logs]
