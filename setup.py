@@ -1,0 +1,24 @@
+"""Builds the CPU kernel. Everything else is in pyproject.toml."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+# These follow the user's CFLAGS, and so override them. They go to the linker too, where fast-math
+# would add code that makes the whole process flush subnormals to zero.
+EXACT = ["-O3", "-fno-fast-math", "-fno-unsafe-math-optimizations", "-ffp-contract=off"]
+
+kernel = Extension(
+    "hyperinit.core.kernel.native",
+    sources=["hyperinit/core/kernel/native.c"],
+    depends=sorted(glob("hyperinit/core/kernel/*.h")),
+    define_macros=[("Py_LIMITED_API", "0x030A0000")],
+    py_limited_api=True,
+    libraries=["m"],
+    extra_compile_args=EXACT,
+    extra_link_args=EXACT,
+    # Without a compiler the package still installs, and NumPy computes the same bits.
+    optional=True,
+)
+
+setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp310"}})
