@@ -1,5 +1,26 @@
 """Build a model without its weights, shard it, then initialise or load only this rank's part."""
 
+from hyperinit.api.deferring import init_empty_weights, init_on_device
+from hyperinit.api.looking import backends, spec_of
+from hyperinit.api.materializing import materialize
 from hyperinit.core.errors import HyperinitError, HyperinitWarning
+from hyperinit.core.layout import Mesh, Partial, Replicate, Shard, TensorSpec
+from hyperinit.core.plan import ShardPlan
+from hyperinit.plugins.hooks import hookimpl
 
-__all__ = ["HyperinitError", "HyperinitWarning"]
+__all__ = [
+    "HyperinitError",
+    "HyperinitWarning",
+    "Mesh",
+    "Partial",
+    "Replicate",
+    "Shard",
+    "ShardPlan",
+    "TensorSpec",
+    "backends",
+    "hookimpl",
+    "init_empty_weights",
+    "init_on_device",
+    "materialize",
+    "spec_of",
+]

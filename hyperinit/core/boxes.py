@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
@@ -77,16 +77,53 @@ def subtract(box: Box, part: Box) -> Iterator[Box]:
                 yield (*part[:dim], rest, *box[dim + 1 :])
 
 
-def slabs(shape: Shape, limit: int) -> Iterator[Box]:
-    """Cut a shape, in row-major order, into contiguous boxes of at most ``limit`` elements."""
+def slabs(shape: Shape, limit: int, order: Sequence[int] | None = None) -> Iterator[Box]:
+    """Cut a shape into boxes of at most ``limit`` elements.
+
+    They are contiguous where dimensions lie in ``order``, slowest first. The default is row-major.
+    """
     box, size = whole(shape), math.prod(shape)
     if size <= limit:
         if size:
             yield box
         return
-    dim, row = next(pair for pair in enumerate(row_major_strides(shape)) if pair[1] <= limit)
-    rows = limit // row
-    for leading in itertools.product(*box[:dim]):
-        fixed = tuple(range(index, index + 1) for index in leading)
-        for start in range(0, shape[dim], rows):
-            yield (*fixed, box[dim][start : start + rows], *box[dim + 1 :])
+    cuts: list[list[range]] = [[span] for span in box]
+    for dim in order or range(len(shape)):
+        size //= shape[dim]
+        rows = max(limit // size, 1)
+        cuts[dim] = [box[dim][start : start + rows] for start in range(0, shape[dim], rows)]
+        if size <= limit:
+            break
+    yield from itertools.product(*cuts)
+
+
+def positions(shape: Shape, box: Box) -> tuple[int, Shape]:
+    """The row-major position of a box's first element, and the strides to its others."""
+    pairs = list(zip(box, row_major_strides(shape), strict=True))
+    return sum(span.start * n for span, n in pairs), tuple(span.step * n for span, n in pairs)
+
+
+def halves(shape: Shape) -> tuple[Box, Box]:
+    """Cut a shape in two along its first dimension that can be cut."""
+    box = whole(shape)
+    dim = next(dim for dim, size in enumerate(shape) if size > 1)
+    before, span, after = box[:dim], box[dim], box[dim + 1 :]
+    middle = len(span) // 2
+    return (*before, span[:middle], *after), (*before, span[middle:], *after)
+
+
+def of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The few boxes, in order, that hold the row-major positions from ``start`` to ``stop``."""
+    if not shape:
+        yield ()
+        return
+    row_size = math.prod(shape[1:])
+    while start < stop:
+        row, inside = divmod(start, row_size)
+        if not inside and (rows := (stop - start) // row_size):
+            yield (range(row, row + rows), *whole(shape[1:]))
+            start += rows * row_size
+        else:
+            end = min(row_size, inside + stop - start)
+            yield from ((range(row, row + 1), *rest) for rest in of_run(shape[1:], inside, end))
+            start += end - inside

@@ -1,0 +1,170 @@
+"""The fill loop: allocate a shard, fill it from its source on several threads, install it."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+
+from hyperinit.core import boxes, kernel
+from hyperinit.core.backend import Backend, DeviceBuffer
+from hyperinit.core.boxes import Box
+from hyperinit.core.dtypes import Array, DType
+from hyperinit.core.memory import HUGE_PAGE, host_array, thread_count
+from hyperinit.core.progress import progress_bar
+from hyperinit.core.recipes import Cast, Draw, Sampler, is_portable
+from hyperinit.core.sources import Context, Mosaic, Source, View, viewed_box
+from hyperinit.core.stream import Key
+from hyperinit.core.targets import Target, remember_layout
+
+_SLAB_BYTES = 8 << 20  # one thread's task
+_INLINE_BYTES = 128 << 10  # Less than this is not worth handing to a thread.
+_AHEAD_BYTES = 64 << 20  # how far filling may run ahead of installing
+
+
+@dataclass
+class Job:
+    """Fill a target from a source that has its local shape."""
+
+    target: Target
+    source: Source
+    in_place: bool = False  # Write into a real tensor, once all of its values are at hand.
+    done: bool = False
+
+    @property
+    def dtype(self) -> DType:
+        """A real tensor keeps its own."""
+        return (self.target.spec if self.target.deferred else self.target.info.spec).dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.source.shape) * self.dtype.itemsize
+
+
+@dataclass
+class _Started:
+    job: Job
+    memory: Array | DeviceBuffer
+    slabs: list[Future[int]] = field(default_factory=list)
+
+
+def fill(
+    backend: Backend,
+    jobs: Sequence[Job],
+    keys: Mapping[int, Key],
+    *,
+    label: str,
+    progress: bool | None,
+    io_threads: int | None = None,
+) -> None:
+    """Run the jobs. Whatever goes wrong, each tensor is either done or as it was.
+
+    ``io_threads`` is for sources that wait more than they compute.
+    """
+    threads = io_threads or thread_count()
+    pool = ThreadPoolExecutor(threads, "hyperinit")
+    running: deque[_Started] = deque()
+    ahead = 0
+
+    def complete_oldest() -> None:
+        nonlocal ahead
+        oldest = running.popleft()
+        for slab in oldest.slabs:
+            advance(slab.result())
+        install(backend, oldest.job, oldest.memory)
+        ahead -= oldest.job.nbytes
+
+    try:
+        with progress_bar(label, sum(j.nbytes for j in jobs), progress, backend.rank()) as advance:
+            for job in jobs:
+                # Staging is extra memory, so a large staged tensor waits for those before it.
+                while running and ahead + job.in_place * job.nbytes > _AHEAD_BYTES + (
+                    0 if job.in_place else running[-1].job.nbytes
+                ):
+                    complete_oldest()
+                started = _Started(job, _allocate(backend, job))
+                small = job.nbytes < _INLINE_BYTES and not io_threads
+                # A framework replays on the caller's thread, and one tensor at a time.
+                inline = small or threads == 1 or not is_portable(job.source)
+                for task in _tasks(job, started.memory, Context(keys)):
+                    if inline:
+                        advance(task())
+                    else:
+                        started.slabs.append(pool.submit(task))
+                if started.slabs:
+                    running.append(started)
+                    ahead += job.nbytes
+                else:
+                    install(backend, job, started.memory)
+            while running:
+                complete_oldest()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def install(backend: Backend, job: Job, memory: Array | DeviceBuffer) -> None:
+    """Hand a filled shard to its framework."""
+    target = job.target
+    if isinstance(memory, DeviceBuffer):
+        memory.finish()
+    if job.in_place and not isinstance(memory, DeviceBuffer):
+        backend.write(target.info.tensor, memory)
+    else:
+        backend.install(target.info, memory, target.device)
+    remember_layout(target)
+    job.done = True
+
+
+def _allocate(backend: Backend, job: Job) -> Array | DeviceBuffer:
+    if job.in_place:
+        memory: Array | DeviceBuffer = host_array(job.source.shape, job.dtype)
+    else:
+        memory = backend.allocate(job.source.shape, job.dtype, job.target.device)
+    if not isinstance(memory, DeviceBuffer) and memory.nbytes >= HUGE_PAGE // 4:
+        kernel.advise_huge_pages(memory)
+    return memory
+
+
+def _tasks(job: Job, memory: Array | DeviceBuffer, context: Context) -> Iterator[Callable[[], int]]:
+    """Calls that each fill one slab, and return its bytes."""
+    itemsize = job.dtype.itemsize
+
+    def fill_slab(source: Source, box: Box, place: Box) -> int:
+        if isinstance(memory, DeviceBuffer):
+            memory.fill(place, lambda out: source.fill(box, out, context))
+        else:
+            source.fill(box, memory[boxes.index_of(place)], context)
+        return boxes.volume(box) * itemsize
+
+    everything = boxes.whole(job.source.shape)
+    for source, box, place in _parts(job.source, everything, everything):
+        if isinstance(memory, DeviceBuffer) and _draw_on(memory, source, box, place, context):
+            yield partial(int, boxes.volume(box) * itemsize)
+            continue
+        for slab in boxes.slabs(boxes.shape_of(box), _SLAB_BYTES // itemsize, source.order):
+            yield partial(fill_slab, source, boxes.compose(box, slab), boxes.compose(place, slab))
+
+
+def _parts(source: Source, box: Box, place: Box) -> Iterator[tuple[Source, Box, Box]]:
+    """Open mosaics and plain windows, so that each part is filled in the way that suits it."""
+    if not boxes.volume(box):
+        return
+    if isinstance(source, Mosaic):
+        for piece in source.pieces_in(box):
+            yield from _parts(piece.source, piece.inner, boxes.compose(place, piece.box))
+    elif isinstance(source, View) and [a.dim for a in source.axes] == list(range(len(box))):
+        yield from _parts(source.base, viewed_box(source.axes, box), place)
+    elif isinstance(source, Cast) and not source.rounds:
+        yield from _parts(source.base, box, place)
+    else:
+        yield source, box, place
+
+
+def _draw_on(memory: DeviceBuffer, source: Source, box: Box, place: Box, context: Context) -> bool:
+    if not isinstance(source, Draw) or isinstance(source.distribution, Sampler):
+        return False
+    offset, strides = boxes.positions(source.shape, box)
+    return memory.draw(place, source.distribution, source.key(context), offset, strides)

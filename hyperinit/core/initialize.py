@@ -1,0 +1,72 @@
+"""Plans the jobs that fill tensors from their recipes, and refuses before anything is filled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hyperinit.core.backend import Backend
+from hyperinit.core.devices import is_among
+from hyperinit.core.errors import RecipeError, UsageError, listing, warn
+from hyperinit.core.fill import Job
+from hyperinit.core.localize import localize
+from hyperinit.core.recipes import Unknown, Unwritten, Values, draws_in
+from hyperinit.core.sources import Source, cut, walk
+from hyperinit.core.targets import Target
+
+
+def recipe_jobs(targets: Sequence[Target]) -> list[Job]:
+    """A job for each deferred tensor among the targets."""
+    deferred = [(target, target.info.recipe) for target in targets if target.info.recipe]
+    unknown: dict[str, list[str]] = {}
+    unwritten = []
+    for target, recipe in deferred:
+        sources = walk(recipe)
+        if cause := next((source for source in sources if isinstance(source, Unknown)), None):
+            unknown.setdefault(cause.reason, []).append(target.info.name)
+        elif 0 not in recipe.shape and any(isinstance(source, Unwritten) for source in sources):
+            unwritten.append(target.info.name)
+    if unknown:
+        raise RecipeError("\n".join(f"Tensor {listing(n)} {why}" for why, n in unknown.items()))
+    jobs = [Job(target, _local_part(target, recipe)) for target, recipe in deferred]
+    if unwritten:
+        warn(f"The model's code never wrote all of {listing(unwritten)}. The rest becomes zeros.")
+    return jobs
+
+
+def following_jobs(backend: Backend, targets: Sequence[Target]) -> list[Job]:
+    """Jobs for the real tensors that must follow the rest: into a plan, or to the device."""
+    jobs = []
+    for target in (target for target in targets if not target.deferred):
+        info = target.info
+        moves = info.kind != "parameter" and not is_among(target.device, [info.device or "cpu"])
+        if target.needs_cutting or moves:
+            jobs.append(Job(target, _local_part(target, Values(backend.read(info.tensor)))))
+    return jobs
+
+
+def needs_seed(jobs: Sequence[Job]) -> bool:
+    """Judged by whole recipes, so that all ranks agree."""
+    recipes = (job.target.info.recipe for job in jobs)
+    return any(d.fixed_key is None for recipe in recipes if recipe for d in draws_in(recipe))
+
+
+def refuse_unseeded_sharding(targets: Sequence[Target]) -> None:
+    for target in targets:
+        if target.spec.mesh and target.spec.mesh.size > 1:
+            raise UsageError(
+                f"Tensor {target.name!r} lies on {target.spec.mesh}, so the ranks must agree on a "
+                "seed. Pass the same seed= on every rank."
+            )
+
+
+def _local_part(target: Target, source: Source) -> Source:
+    expected = target.local_shape if target.local else target.spec.shape
+    if source.shape != expected:
+        raise RecipeError(
+            f"Tensor {target.name!r} was built with shape {source.shape}, but its layout "
+            f"{target.spec} needs {expected}. A tensor built with its local shape must be split "
+            "evenly, and a deferred tensor cannot be resized outside init_empty_weights()."
+        )
+    if target.local:
+        return localize(source, target.spec, target.rank)
+    return cut(source, target.spans)

@@ -1,0 +1,35 @@
+"""The machine's resources, as the fill loop uses them."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+
+import numpy as np
+
+from hyperinit.core.boxes import Shape
+from hyperinit.core.dtypes import Array, DType
+
+HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+
+
+def host_array(shape: Shape, dtype: DType) -> Array:
+    """Untouched memory, aligned for huge pages if it is large, and else for vector code."""
+    size = math.prod(shape) * dtype.itemsize
+    if size >= HUGE_PAGE and hasattr(mmap, "MAP_PRIVATE"):
+        alignment = HUGE_PAGE
+        raw = np.frombuffer(mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE), np.uint8)
+    else:
+        alignment = _CACHE_LINE
+        raw = np.empty(size + alignment, np.uint8)
+    start = -raw.ctypes.data % alignment
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def thread_count() -> int:
+    """The cores that this process may use, capped by ``OMP_NUM_THREADS``."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return max(1, min(cores or 1, int(asked))) if asked.isdigit() else cores or 1

@@ -1,0 +1,67 @@
+"""What a model looked like when its block ended, which decides who owns each draw."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from hyperinit.core.recipes import draws_in
+from hyperinit.core.sources import Source
+
+Module = TypeVar("Module")
+
+
+@dataclass(eq=False)
+class Origin:
+    """One tensor as it was built. An adapter only keeps this, and hands it back."""
+
+    names: list[str]
+    # By a draw's serial number: the tensor that owns it, and its number among that one's draws.
+    owners: dict[int, tuple[Origin, int]] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
+        return self
+
+
+def trace_origins(tensors: Iterable[tuple[str, object, Source]]) -> dict[str, Origin]:
+    """Each name's origin, from one model's ``(name, tensor, recipe)`` in the model's order."""
+    by_name: dict[str, Origin] = {}
+    by_tensor: dict[int, tuple[object, Origin]] = {}
+    owners: dict[int, tuple[Origin, int]] = {}
+    for name, tensor, recipe in tensors:
+        if id(tensor) not in by_tensor:
+            origin = Origin([])
+            serials = [draw.serial for draw in draws_in(recipe)]
+            for number, serial in enumerate([each for each in serials if each not in owners]):
+                owners[serial] = (origin, number)
+            origin.owners = {serial: owners[serial] for serial in serials}
+            by_tensor[id(tensor)] = (tensor, origin)
+        by_name[name] = by_tensor[id(tensor)][1]
+        by_name[name].names.append(name)
+    return by_name
+
+
+def outermost(
+    modules: Iterable[Module], children: Callable[[Module], Iterable[Module]]
+) -> list[Module]:
+    """The modules that are inside none of the others, from the smallest model to the largest.
+
+    Tracing them in this order lets a layer that two models share count as part of the larger.
+    """
+    candidates = {id(module): module for module in modules}
+    inner: dict[int, Module] = {}
+
+    def descend(module: Module, found: dict[int, Module]) -> int:
+        stack = [module]
+        while stack:
+            fresh = {id(child): child for child in children(stack.pop()) if id(child) not in found}
+            found.update(fresh)
+            stack += fresh.values()
+        return len(found)
+
+    for key, module in candidates.items():
+        if key not in inner:
+            descend(module, inner)
+    roots = [module for key, module in candidates.items() if key not in inner]
+    return sorted(roots, key=lambda root: descend(root, {})) if len(roots) > 1 else roots

@@ -1,0 +1,262 @@
+"""Recipes: the sources that say how a model's code would have filled a tensor."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from hyperinit.core import boxes, kernel
+from hyperinit.core.boxes import Box, Shape
+from hyperinit.core.dtypes import FLOAT32, Array, DType, as_dtype, is_floating
+from hyperinit.core.errors import RecipeError, UsageError
+from hyperinit.core.sources import SCRATCH, Axis, Context, Source, walk
+from hyperinit.core.stream import Distribution, Key
+
+
+class Constant(Source):
+    """One value everywhere."""
+
+    def __init__(self, shape: Sequence[int], dtype: object, value: Any) -> None:
+        super().__init__(shape, as_dtype(dtype))
+        self.value = np.empty((), self.dtype)
+        kernel.convert(np.asarray(value), self.value)
+
+    def view(self, shape: Shape, axes: Sequence[Axis]) -> Source:
+        return self.reshape(shape)
+
+    def reshape(self, shape: Shape) -> Source:
+        return self if shape == self.shape else Constant(shape, self.dtype, self.value)
+
+    def fill(self, box: Box, out: Array, context: Context) -> None:
+        value = np.empty((), out.dtype)
+        kernel.convert(self.value, value)
+        out[...] = value
+
+
+class Values(Source):
+    """Values that are already in memory. The array must not change afterwards."""
+
+    def __init__(self, array: Array) -> None:
+        super().__init__(array.shape, array.dtype)
+        self.array = array
+
+    def fill(self, box: Box, out: Array, context: Context) -> None:
+        kernel.convert(self.array[boxes.index_of(box)], out)
+
+
+class Unwritten(Source):
+    """Memory that the model's code allocated and never wrote. It becomes zeros, with a warning."""
+
+    def __init__(self, shape: Sequence[int], dtype: object) -> None:
+        super().__init__(shape, as_dtype(dtype))
+
+    def fill(self, box: Box, out: Array, context: Context) -> None:
+        out[...] = 0
+
+
+class Unknown(Source):
+    """A tensor without a recipe. ``reason`` follows its name in the error, and says what to do."""
+
+    def __init__(self, shape: Sequence[int], dtype: object, reason: str) -> None:
+        super().__init__(shape, as_dtype(dtype))
+        self.reason = reason
+
+    def fill(self, box: Box, out: Array, context: Context) -> None:
+        raise RecipeError(f"The values of a tensor are needed, but it {self.reason}")
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A distribution that only its framework can draw from: ``sample(shape, seed)``."""
+
+    name: str
+    sample: Callable[[Shape, int], Array]
+
+
+class Draw(Source):
+    """One use of randomness.
+
+    ``distribution`` may be a function of the shape. It is then asked again with the global shape
+    if the tensor turns out to have been built with a local one.
+    """
+
+    _serials = itertools.count()
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: object,
+        distribution: Distribution | Sampler | Callable[[Shape], Distribution],
+    ) -> None:
+        super().__init__(shape, as_dtype(dtype))
+        self.rule = distribution
+        self.distribution = distribution(self.shape) if callable(distribution) else distribution
+        self.portable = not isinstance(self.distribution, Sampler)
+        self.random = True
+        self.serial = next(self._serials)
+        self.fixed_key: Key | None = None  # Set once the model's code has seen the values.
+
+    def resized(self, shape: Shape) -> Draw:
+        """The same draw as a model of another size would have made it."""
+        draw = Draw(shape, self.dtype, self.rule)
+        draw.serial, draw.fixed_key = self.serial, self.fixed_key
+        return draw
+
+    def key(self, context: Context) -> Key:
+        return context.keys[self.serial] if self.fixed_key is None else self.fixed_key
+
+    def fill(self, box: Box, out: Array, context: Context) -> None:
+        if isinstance(self.distribution, Sampler):
+            sample, seed = self.distribution.sample, self.key(context).seed
+            _fill_from_whole(self, lambda: sample(self.shape, seed), box, out, context)
+        else:
+            offset, strides = boxes.positions(self.shape, box)
+            kernel.draw(self.distribution, self.key(context), out, offset, strides)
+
+
+class Replay(Source):
+    """Any other computation: ``run`` takes the inputs as whole arrays, which it must not change."""
+
+    portable = False
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: object,
+        name: str,
+        run: Callable[..., Array],
+        inputs: Sequence[Source] = (),
+    ) -> None:
+        super().__init__(shape, as_dtype(dtype), *inputs)
+        self.name, self.run = name, run
+
+    def fill(self, box: Box, out: Array, context: Context) -> None:
+        if self not in context.replayed:
+            self._replay_inputs(context)
+        _fill_from_whole(self, lambda: self._replay(context), box, out, context)
+
+    def _replay(self, context: Context) -> Array:
+        return self.run(*(source.compute(context) for source in self.inputs))
+
+    def _replay_inputs(self, context: Context) -> None:
+        """Work upwards, so that a long chain needs no deep recursion."""
+        for source in walk(self)[:-1]:
+            if isinstance(source, Replay) and source not in context.replayed:
+                context.replayed[source] = _checked(source, source._replay(context))
+
+
+def _fill_from_whole(
+    source: Source, compute: Callable[[], Array], box: Box, out: Array, context: Context
+) -> None:
+    if source not in context.replayed:
+        context.replayed[source] = _checked(source, compute())
+    kernel.convert(context.replayed[source][boxes.index_of(box)], out)
+
+
+def _checked(source: Source, values: Array) -> Array:
+    values = np.asarray(values)
+    if values.shape != source.shape:
+        raise RecipeError(f"An initialiser gave shape {values.shape} instead of {source.shape}.")
+    return values.astype(source.dtype, copy=False)
+
+
+Operation: TypeAlias = Literal["add", "sub", "mul", "div", "max", "min", "erfinv"]
+
+_OPERATIONS: dict[str, Callable[..., Array]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    # NumPy's own maximum and minimum leave the sign of a zero to the processor.
+    "max": lambda a, b: np.where((a >= b) | (a != a), a, b),
+    "min": lambda a, b: np.where((a <= b) | (a != a), a, b),
+    "erfinv": kernel.erfinv,
+}
+
+
+class Pointwise(Source):
+    """One portable float32 operation on recipes and numbers, which broadcast.
+
+    The result has the dtype of the first recipe. It is rounded only when the tensor is filled.
+    """
+
+    def __init__(self, operation: Operation, *operands: Source | float) -> None:
+        recipes = [operand for operand in operands if isinstance(operand, Source)]
+        if operation not in _OPERATIONS or not recipes:
+            raise UsageError(f"Pointwise takes one of {list(_OPERATIONS)}, and a recipe.")
+        shape = np.broadcast_shapes(*(recipe.shape for recipe in recipes))
+        inputs = (
+            each.broadcast(shape) if isinstance(each, Source) else Constant(shape, FLOAT32, each)
+            for each in operands
+        )
+        super().__init__(shape, recipes[0].dtype, *inputs)
+        self.operation = operation
+
+    def fill(self, box: Box, out: Array, context: Context) -> None:
+        for slab in boxes.slabs(out.shape, SCRATCH):
+            with np.errstate(all="ignore"):
+                values = self._values(boxes.compose(box, slab), context, {})
+            target = out[boxes.index_of(slab)]
+            kernel.convert(np.broadcast_to(values, target.shape), target)
+
+    def _values(self, box: Box, context: Context, known: dict[Source, Array]) -> Array:
+        for source in self.inputs:
+            if source in known:
+                continue
+            if isinstance(source, Pointwise):
+                known[source] = source._values(box, context, known)
+            elif isinstance(source, Constant):
+                known[source] = source.value.astype(FLOAT32)
+            else:
+                known[source] = source.compute(context, box, FLOAT32)
+        return np.asarray(_OPERATIONS[self.operation](*(known[source] for source in self.inputs)))
+
+
+class Cast(Source):
+    """A source in another dtype. Random floats pass through, so that they are rounded once."""
+
+    def __init__(self, base: Source, dtype: DType) -> None:
+        super().__init__(base.shape, dtype, base)
+        self.base = base
+        self.rounds = not (base.random and is_floating(base.dtype) and is_floating(dtype))
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self.base.order
+
+    def view(self, shape: Shape, axes: Sequence[Axis]) -> Source:
+        return Cast(self.base.view(shape, axes), self.dtype)
+
+    def fill(self, box: Box, out: Array, context: Context) -> None:
+        if not self.rounds or out.dtype == self.dtype:
+            self.base.fill(box, out, context)
+            return
+        for slab in boxes.slabs(out.shape, SCRATCH):
+            values = self.base.compute(context, boxes.compose(box, slab), self.dtype)
+            kernel.convert(values, out[boxes.index_of(slab)])
+
+
+def cast(source: Source, dtype: object) -> Source:
+    """The source in another dtype."""
+    dtype = as_dtype(dtype)
+    if dtype == source.dtype:
+        return source
+    if isinstance(source, Constant):
+        return Constant(source.shape, dtype, source.value)
+    return Cast(source, dtype)
+
+
+def draws_in(recipe: Source) -> list[Draw]:
+    """The draws that reach the tensor, in the order in which the model's code made them."""
+    if isinstance(recipe, Draw):
+        return [recipe]
+    found = [source for source in walk(recipe) if isinstance(source, Draw)] if recipe.random else []
+    return sorted(found, key=lambda draw: draw.serial)
+
+
+def is_portable(recipe: Source) -> bool:
+    return all(source.portable for source in walk(recipe))

@@ -1,0 +1,65 @@
+"""Gives every draw its key: from the seed, its owner's name, and its number with that owner."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from hyperinit.core.dtypes import Array
+from hyperinit.core.errors import UsageError, listing, warn
+from hyperinit.core.names import carried
+from hyperinit.core.origins import Origin
+from hyperinit.core.recipes import draws_in
+from hyperinit.core.sources import Context, Source
+from hyperinit.core.stream import Key, derive_key
+from hyperinit.core.targets import Target
+
+
+def draw_keys(targets: Sequence[Target], seed: int) -> dict[int, Key]:
+    """Keys by serial number, for the draws of all of a model's targets."""
+    if twice := [name for name, n in Counter(t.name for t in targets).items() if n > 1]:
+        raise UsageError(
+            f"Several tensors are named {listing(twice)}, and would get the same values. "
+            "rename must keep names distinct."
+        )
+    names_now: dict[Origin, list[str]] = {}
+    for target in targets:
+        for info, name in zip(target.infos, target.names, strict=True):
+            if info.origin:
+                names_now.setdefault(info.origin, []).append(name)
+
+    def name_of(owner: Origin, sharer: Origin) -> str:
+        if len(names_now.get(owner, ())) >= len(owner.names):
+            return names_now[owner][0]
+        witness = owner if owner in names_now else sharer
+        return carried(owner.names[0], witness.names, names_now[witness])
+
+    keys: dict[int, Key] = {}
+    taken: set[tuple[str, int]] = set()
+    for target in targets:
+        origin = target.info.origin
+        for draw in draws_in(target.info.recipe) if target.info.recipe else ():
+            if draw.serial in keys:
+                continue
+            name, number = target.name, 0
+            if origin and draw.serial in origin.owners:
+                owner, number = origin.owners[draw.serial]
+                name = name_of(owner, origin)
+            while (name, number) in taken:
+                number += 1
+            taken.add((name, number))
+            keys[draw.serial] = derive_key(seed, name, number)
+    return keys
+
+
+def compute_now(recipe: Source, take_seed: Callable[[], int]) -> Array:
+    """A recipe's values, for a constructor that reads them. Its draws keep these values."""
+    if unfixed := [draw for draw in draws_in(recipe) if draw.fixed_key is None]:
+        warn(
+            "The model's code read a random value while it was being deferred. That value was "
+            "fixed now from the framework's generator, so materialize's seed has no effect on it. "
+            "Seed that generator alike on every rank."
+        )
+        for draw in unfixed:
+            draw.fixed_key = derive_key(take_seed(), "", 0)
+    return recipe.compute(Context())

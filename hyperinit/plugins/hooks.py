@@ -1,0 +1,49 @@
+"""The two hooks, and what a backend's plugin returns from its one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from hyperinit.checkpoint.format import CheckpointFormat
+    from hyperinit.core.backend import Backend
+    from hyperinit.core.conventions import Convention
+
+INTERFACE_VERSION = 1
+
+hookspec = pluggy.HookspecMarker("hyperinit")
+hookimpl = pluggy.HookimplMarker("hyperinit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendRegistration:
+    """All that is known of a backend before its framework is imported.
+
+    Attributes:
+        name: What users pass as ``backend=``.
+        modules: The framework's top-level modules.
+        interface: The `INTERFACE_VERSION` that the plugin was written for, as a literal.
+        load: Imports the adapter, and returns an instance of it.
+        conventions: By role, how the framework names and stores a tensor where it is not as in
+            PyTorch.
+    """
+
+    name: str
+    modules: Sequence[str]
+    interface: int
+    load: Callable[[], Backend]
+    conventions: Mapping[str, Convention] = field(default_factory=dict)
+
+
+@hookspec
+def hyperinit_backends() -> Iterable[BackendRegistration] | None:
+    """Return the plugin's backends. Do not import their frameworks here."""
+
+
+@hookspec
+def hyperinit_checkpoint_formats() -> Iterable[CheckpointFormat] | None:
+    """Return the plugin's checkpoint formats."""
