@@ -6,7 +6,7 @@
  * is ignored. Several vectors go through the rounds together to hide the multiplier's latency. */
 AVX2 void philox_avx2(const uint64_t *restrict blocks, size_t count, const uint32_t *restrict key,
                       uint32_t *restrict words) {
-    enum { WAYS = 2, SWAP_HALVES = 0xB1, SWAP_MIDDLE = 0xD8 };
+    enum { WAYS = 4, SWAP_HALVES = 0xB1, SWAP_MIDDLE = 0xD8 };
     const __m256i m0 = _mm256_set1_epi64x(PHILOX_M0), m1 = _mm256_set1_epi64x(PHILOX_M1);
     for (size_t i = 0; i < count; i += 4 * WAYS) {
         __m256i x0[WAYS], x1[WAYS], x2[WAYS], x3[WAYS];

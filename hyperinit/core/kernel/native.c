@@ -1,4 +1,4 @@
-/* The Python face of the CPU kernel. __init__.py is its only caller, and checks dtypes and shapes. */
+/* The Python face of the CPU kernel. Its only caller, __init__.py, checks dtypes and shapes. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -99,8 +99,8 @@ static int as_table(PyObject *object, void *result) {
 }
 
 static int as_variant(PyObject *object, void *result) {
-    for (int i = 0; i < variant_count; i++)
-        if (PyUnicode_Check(object) && !PyUnicode_CompareWithASCIIString(object, variants[i]->name)) {
+    for (int i = 0; PyUnicode_Check(object) && i < variant_count; i++)
+        if (!PyUnicode_CompareWithASCIIString(object, variants[i]->name)) {
             *(const Variant **)result = variants[i];
             return 1;
         }

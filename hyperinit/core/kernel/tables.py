@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import decimal
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from typing import ParamSpec
 
 import numpy as np
 
@@ -30,29 +32,42 @@ _CONTEXT = decimal.Context(
     traps=[decimal.InvalidOperation, decimal.DivisionByZero, decimal.Overflow],
 )
 _NEGLIGIBLE = Decimal("1e-38")
+# Newton's method squares the error, so a step this small leaves about 1e-31.
+_LAST_STEP = Decimal("1e-16")
+_Arguments = ParamSpec("_Arguments")
 
 
-@functools.lru_cache(maxsize=1024)
+def _once(function: Callable[_Arguments, Array]) -> Callable[_Arguments, Array]:
+    """Cache a table. It takes milliseconds of Python, so only one thread of a pool works it out."""
+    cached: Callable[..., Array] = functools.lru_cache(maxsize=1024)(function)
+    lock = threading.Lock()
+
+    def locked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Array:
+        with lock, decimal.localcontext(_CONTEXT):
+            return cached(*args, **kwargs)
+
+    return locked
+
+
+@_once
 def quantile_table(slope: float, curvature: float, low: float, high: float) -> Array:
     """Upper quantiles of the density ``exp(-slope * y - curvature * y**2 / 2)`` on [low, high].
 
     The density must peak at 0, and the caller scales ``y`` so that its spread is about 1.
     """
-    with decimal.localcontext(_CONTEXT):
-        return _tabulate(_Density(slope, curvature, low, high).quantile, _QUANTILE_NODES)
+    return _tabulate(_Density(slope, curvature, low, high).quantile, _QUANTILE_NODES)
 
 
-@functools.cache
+@_once
 def erfinv_table() -> Array:
     """``erfinv(v) / v``, where ``1 - v`` is twice the tail probability."""
-    with decimal.localcontext(_CONTEXT):
-        density = _Density(0, 2, -np.inf, np.inf)
+    density = _Density(0, 2, -np.inf, np.inf)
 
-        def ratio(tail: Decimal) -> Decimal:
-            value = 1 - 2 * tail
-            return density.quantile(tail) / value if value else density.total / 2
+    def ratio(tail: Decimal) -> Decimal:
+        value = 1 - 2 * tail
+        return density.quantile(tail) / value if value else density.total / 2
 
-        return _tabulate(ratio, _ERFINV_NODES)
+    return _tabulate(ratio, _ERFINV_NODES)
 
 
 class _Density:
@@ -67,7 +82,7 @@ class _Density:
     def quantile(self, tail: Decimal) -> Decimal:
         """The point with this share of the mass above it, by Newton's method from the last one."""
         goal = self.above - tail * self.total
-        while abs(step := (goal - self.mass) / self.height) > 1e-16:
+        while abs(step := (goal - self.mass) / self.height) > _LAST_STEP:
             self._walk(step)
         return self.point + step
 

@@ -1,6 +1,6 @@
 /* Walks strided arrays, a cache-sized tile at a time, and runs a variant's steps on each tile. */
 
-enum { MAX_DIMS = 64, TILE = 1024 };
+enum { MAX_DIMS = 64, TILE = 512, CACHE_LINE = 64 };
 typedef enum { FLOAT32, BFLOAT16, FLOAT16 } Format;
 
 /* A step along an axis moves `to` bytes in the output, and `from` in the source: positions of a
@@ -81,7 +81,7 @@ typedef struct {
 /* Row r of a tile is words[starts[r]] onwards. Returns how many words there are, gaps included. */
 static size_t tile_words(const Draw *draw, Axis columns, Axis rows, uint64_t position,
                          uint32_t *words, size_t *starts) {
-    _Alignas(64) uint64_t blocks[TILE + PADDING];
+    _Alignas(CACHE_LINE) uint64_t blocks[TILE + PADDING];
     size_t count = 0;
     for (size_t r = 0; r < rows.size; r++) {
         uint64_t first = position + r * rows.from;
@@ -110,9 +110,19 @@ INLINE void scatter(const char *in, const size_t *starts, Axis columns, Axis row
             memcpy(out + (ptrdiff_t)r * rows.to, in + starts[r] * width, width);
 }
 
+/* Lets the memory system fetch a tile's cache lines while its values are being computed. */
+INLINE void prefetch(const char *out, Axis along, Axis across, ptrdiff_t width) {
+    if (along.to != width) return;
+    for (size_t line = 0; line < across.size; line++, out += across.to)
+        for (size_t byte = 0; byte < along.size * width; byte += CACHE_LINE)
+            __builtin_prefetch(out + byte, 1);
+}
+
 static void draw_tile(const Draw *draw, Axis columns, Axis rows, uint64_t position, char *out) {
-    _Alignas(64) uint32_t words[4 * (TILE + PADDING)];
-    _Alignas(64) float values[2 * TILE];
+    prefetch(out, columns, rows, width_of(draw->format));
+    prefetch(out, rows, columns, width_of(draw->format));
+    _Alignas(CACHE_LINE) uint32_t words[4 * (TILE + PADDING)];
+    _Alignas(CACHE_LINE) float values[2 * TILE]; /* A short row can be half gaps. */
     size_t starts[TILE / 4], count = tile_words(draw, columns, rows, position, words, starts);
     const Variant *variant = draw->variant;
     Shape *shape = draw->transform.upper ? variant->normal : variant->uniform;
@@ -162,7 +172,7 @@ static int convert_all(const Variant *v, Format from, Format to, Walk walk) {
             widen(in, row.size, walk.to);
         else
             for (size_t i = 0; i < row.size; i += TILE) {
-                _Alignas(64) char wide[4 * TILE];
+                _Alignas(CACHE_LINE) char wide[4 * TILE];
                 widen(in + 2 * i, least(TILE, row.size - i), wide);
                 narrow(wide, least(TILE, row.size - i), walk.to + 2 * i);
             }

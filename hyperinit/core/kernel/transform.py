@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
 from typing import NamedTuple
 
 import numpy as np
 
 from hyperinit.core.dtypes import Array
+from hyperinit.core.kernel.normal_table import NORMAL_TABLE
 from hyperinit.core.kernel.tables import quantile_table
 from hyperinit.core.stream import FLOAT32_MAX, Distribution, Normal, Uniform
 
 # No word maps this many standard deviations out, so bounds beyond it truncate nothing.
 _REACH = 7
-# A table takes milliseconds of Python: let one thread of a pool work it out, not all of them.
-_lock = threading.Lock()
 
 
 class Transform(NamedTuple):
@@ -57,10 +55,10 @@ def _normal(mean: float, std: float, low: float, high: float) -> Transform:
     slope, curvature = (peak - mean) / std * (scale / std), (scale / std) * (scale / std)
     low, high = (low - peak) / scale, (high - peak) / scale
     if low <= -_REACH and high >= _REACH:
-        low, high = -math.inf, math.inf
-    with _lock:
-        upper = quantile_table(slope, curvature, low, high)
-        lower = quantile_table(-slope, curvature, -high, -low)
+        return Transform(*constants, NORMAL_TABLE, NORMAL_TABLE)
+    upper = quantile_table(slope, curvature, low, high)
+    # In a symmetric window this is the same object, which saves the kernels half of their work.
+    lower = quantile_table(-slope, curvature, -high, -low)
     return Transform(*constants, upper, lower)
 
 
