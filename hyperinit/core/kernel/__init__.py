@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hyperinit.core.boxes import index_of, slabs
-from hyperinit.core.dtypes import BFLOAT16, FLOAT32, Array
+from hyperinit.core.dtypes import BFLOAT16, FLOAT32, Array, is_floating
 from hyperinit.core.errors import UsageError, warn
 from hyperinit.core.kernel import reference
 from hyperinit.core.kernel.tables import erfinv_table
@@ -31,7 +31,6 @@ variant = VARIANTS[0] if VARIANTS else None
 # `Format` in tiles.h.
 _FORMATS = {FLOAT32: 0, BFLOAT16: 1, np.dtype("float16"): 2}
 _SCRATCH_ELEMENTS = 1 << 16
-_HUGE_PAGE_BYTES = 2 << 20
 _first_use = threading.Lock()
 
 
@@ -74,22 +73,29 @@ def convert(values: Array, out: Array) -> None:
     if values.dtype == out.dtype:
         out[...] = values
         return
+    if np.may_share_memory(values, out):
+        values = values.copy()
+    if values.shape != out.shape:
+        values = np.broadcast_to(values, out.shape)
     if (
         variant is not None
         and values.dtype in _FORMATS
         and out.dtype in _FORMATS
-        and values.shape == out.shape
-        and not np.may_share_memory(values, out)
         and native.convert(variant, values, _FORMATS[values.dtype], out, _FORMATS[out.dtype])
     ):
         return
     with np.errstate(all="ignore"):
-        out[...] = values
+        if values.dtype == np.float64 and out.itemsize < 4 and is_floating(out.dtype):
+            # NumPy would round once, but PyTorch's own loader goes through float32.
+            for index in map(index_of, slabs(out.shape, _SCRATCH_ELEMENTS)):
+                convert(values[index].astype(FLOAT32), out[index])
+        else:
+            out[...] = values
 
 
 def advise_huge_pages(array: Array) -> None:
     """Ask for huge pages under fresh memory: faulting small ones in costs more than drawing."""
-    if VARIANTS and array.nbytes >= _HUGE_PAGE_BYTES // 2 and array.flags.forc:
+    if VARIANTS and array.size and array.flags.forc:
         native.advise_huge_pages(array)
 
 

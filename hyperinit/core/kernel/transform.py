@@ -66,10 +66,11 @@ def _inward(low: float, last: float) -> tuple[float, float]:
     """The least and greatest float32 in [low, last]; if there is none, the nearest to ``low``."""
     low, last = max(low, -FLOAT32_MAX), min(last, FLOAT32_MAX)
     least, greatest = _single(low), _single(last)
-    if least < low:
-        least = _single(float(np.nextafter(np.float32(least), np.float32(np.inf))))
-    if greatest > last:
-        greatest = _single(float(np.nextafter(np.float32(greatest), np.float32(-np.inf))))
+    with np.errstate(under="ignore"):
+        if least < low:
+            least = _single(float(np.nextafter(np.float32(least), np.float32(np.inf))))
+        if greatest > last:
+            greatest = _single(float(np.nextafter(np.float32(greatest), np.float32(-np.inf))))
     return (least, greatest) if least <= greatest else (_single(low), _single(low))
 
 
