@@ -3,6 +3,7 @@
 from hyperinit.api.deferring import init_empty_weights, init_on_device
 from hyperinit.api.looking import backends, spec_of
 from hyperinit.api.materializing import materialize
+from hyperinit.api.summary import summary
 from hyperinit.core.errors import HyperinitError, HyperinitWarning
 from hyperinit.core.layout import Mesh, Partial, Replicate, Shard, TensorSpec
 from hyperinit.core.plan import ShardPlan
@@ -23,4 +24,5 @@ __all__ = [
     "init_on_device",
     "materialize",
     "spec_of",
+    "summary",
 ]
