@@ -35,7 +35,8 @@ def words_at(key: Key, positions: Array) -> Array:
     blocks = blocks[is_new]
     upper = [np.array([word], np.uint64) for word in key.words[2:]]
     words = philox([blocks & _WORD, blocks >> 32, *upper], key.words[:2])
-    return words.take((np.cumsum(is_new) - 1) * 4 + (positions & 3).astype(np.intp))
+    places: Array = (np.cumsum(is_new) - 1) * 4 + (positions & 3).astype(np.intp)
+    return words.ravel()[places]
 
 
 def values_of(transform: Transform, words: Array) -> Array:
