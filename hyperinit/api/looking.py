@@ -37,11 +37,11 @@ def backends() -> list[BackendStatus]:
     """Every known backend and broken plugin. This imports the frameworks that are installed."""
     known = registry()
     # In the order of their names, which puts MindSpore before Paddle, as it must be imported.
-    statuses = [_status(known.backends[name]) for name in sorted(known.backends)]
+    statuses = [status_of(known.backends[name]) for name in sorted(known.backends)]
     return statuses + [BackendStatus(n, False, reason=why) for n, why in known.failures.items()]
 
 
-def _status(known: KnownBackend) -> BackendStatus:
+def status_of(known: KnownBackend) -> BackendStatus:
     try:
         known.adapter()
     except BackendError as error:
