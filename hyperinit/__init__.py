@@ -3,7 +3,9 @@
 from hyperinit.api.deferring import init_empty_weights, init_on_device
 from hyperinit.api.looking import backends, spec_of
 from hyperinit.api.materializing import materialize
+from hyperinit.api.opening import open_checkpoint
 from hyperinit.api.summary import summary
+from hyperinit.checkpoint.stored import StoredTensor, concat
 from hyperinit.core.errors import HyperinitError, HyperinitWarning
 from hyperinit.core.layout import Mesh, Partial, Replicate, Shard, TensorSpec
 from hyperinit.core.plan import ShardPlan
@@ -17,12 +19,15 @@ __all__ = [
     "Replicate",
     "Shard",
     "ShardPlan",
+    "StoredTensor",
     "TensorSpec",
     "backends",
+    "concat",
     "hookimpl",
     "init_empty_weights",
     "init_on_device",
     "materialize",
+    "open_checkpoint",
     "spec_of",
     "summary",
 ]

@@ -59,14 +59,16 @@ def fill(
     label: str,
     progress: bool | None,
     io_threads: int | None = None,
-) -> None:
-    """Run the jobs. Whatever goes wrong, each tensor is either done or as it was.
+) -> int:
+    """Run the jobs, and return the bytes that they read from files.
 
+    Whatever goes wrong, each tensor is either done or as it was.
     ``io_threads`` is for sources that wait more than they compute.
     """
     threads = io_threads or thread_count()
     pool = ThreadPoolExecutor(threads, "hyperinit")
     running: deque[_Started] = deque()
+    reads: list[int] = []
     ahead = 0
 
     def complete_oldest() -> None:
@@ -89,7 +91,7 @@ def fill(
                 small = job.nbytes < _INLINE_BYTES and not io_threads
                 # A framework replays on the caller's thread, and one tensor at a time.
                 inline = small or threads == 1 or not is_portable(job.source)
-                for task in _tasks(job, started.memory, Context(keys)):
+                for task in _tasks(job, started.memory, Context(keys, reads=reads)):
                     if inline:
                         advance(task())
                     else:
@@ -103,6 +105,7 @@ def fill(
                 complete_oldest()
     finally:
         pool.shutdown(cancel_futures=True)
+    return sum(reads)
 
 
 def install(backend: Backend, job: Job, memory: Array | DeviceBuffer) -> None:

@@ -31,6 +31,7 @@ class Context:
 
     keys: Mapping[int, Key] = field(default_factory=dict)  # by the draw's serial number
     replayed: dict[Source, Array] = field(default_factory=dict)
+    reads: list[int] = field(default_factory=list)  # the bytes of each read from a file
 
 
 class Axis(NamedTuple):

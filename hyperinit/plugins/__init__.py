@@ -1,5 +1,8 @@
 """All that a plugin imports, under one interface version. The submodules are private."""
 
+from hyperinit.checkpoint.format import CheckpointFormat
+from hyperinit.checkpoint.paths import CheckpointPath
+from hyperinit.checkpoint.stored import stored_at
 from hyperinit.core.backend import Backend, DeviceBuffer, TensorInfo
 from hyperinit.core.blocks import Blocks, patched
 from hyperinit.core.conventions import Convention
@@ -29,6 +32,8 @@ __all__ = [
     "BackendRegistration",
     "Blocks",
     "CheckpointError",
+    "CheckpointFormat",
+    "CheckpointPath",
     "Constant",
     "Convention",
     "DeviceBuffer",
@@ -53,5 +58,6 @@ __all__ = [
     "hookimpl",
     "outermost",
     "patched",
+    "stored_at",
     "trace_origins",
 ]

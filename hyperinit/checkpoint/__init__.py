@@ -1,0 +1,1 @@
+"""Checkpoints as lazy tensors: formats index their files, and only wanted ranges are read."""

@@ -1,0 +1,227 @@
+"""`StoredTensor`: the public face of a source that lies in a checkpoint."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hyperinit.checkpoint.paths import CheckpointPath
+from hyperinit.checkpoint.ranges import FileRange, extent, row_major, unreadable_in
+from hyperinit.core import boxes
+from hyperinit.core.boxes import Shape
+from hyperinit.core.dtypes import FLOAT32, Array, DType, as_dtype, is_floating
+from hyperinit.core.errors import CheckpointError, UsageError, UsageIndexError, UsageTypeError
+from hyperinit.core.recipes import Values
+from hyperinit.core.sources import Axis, Context, Mosaic, Piece, Source
+
+MAX_DIMENSIONS = 32
+MAX_EXPANDED_BYTES = 64 << 20  # of a tensor whose strides repeat elements
+
+
+class StoredTensor:
+    """A tensor in a checkpoint. Indexing, ``.T`` and `concat` are lazy; ``numpy.asarray`` reads."""
+
+    __slots__ = ("_saved_by", "_source")
+
+    def __init__(self, source: Source, saved_by: str | None = None) -> None:
+        self._source, self._saved_by = source, saved_by
+
+    @property
+    def shape(self) -> Shape:
+        return self._source.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._source.dtype
+
+    @property
+    def T(self) -> StoredTensor:
+        """The dimensions in reverse order."""
+        return StoredTensor(self._source.transpose(range(len(self.shape))[::-1]), self._saved_by)
+
+    def __getitem__(self, index: Any) -> StoredTensor:
+        """Takes integers, slices with positive steps, ``None`` and ``...``."""
+        shape: list[int] = []
+        axes: list[Axis] = []
+        for entry in _spelled_out(index, self.shape):
+            if entry is None:
+                shape.append(1)
+            elif isinstance(span := _picked(entry, self.shape[len(axes)]), int):
+                axes.append(Axis(span))
+            else:
+                axes.append(Axis(span.start, span.step if len(span) > 1 else 1, len(shape)))
+                shape.append(len(span))
+        return StoredTensor(self._source.view(tuple(shape), axes), self._saved_by)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise UsageError("A stored tensor is not in memory, so copy=False cannot work.")
+        return self._source.compute(Context(), dtype=None if dtype is None else np.dtype(dtype))
+
+    def __repr__(self) -> str:
+        return f"StoredTensor(shape={self.shape}, dtype={dtype_name(self)})"
+
+
+def _spelled_out(index: Any, shape: Shape) -> list[Any]:
+    """An index with one entry for each dimension, beside its ``None``s."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    dots = [place for place, entry in enumerate(entries) if entry is ...]
+    spare = len(shape) - sum(entry is not None and entry is not ... for entry in entries)
+    if spare < 0 or len(dots) > 1:
+        raise UsageIndexError(f"The index {index!r} does not fit the shape {shape}.")
+    place = dots[0] if dots else len(entries)
+    entries[place : place + 1] = [slice(None)] * spare
+    return entries
+
+
+def _picked(entry: Any, size: int) -> int | range:
+    try:
+        if isinstance(entry, bool):
+            raise TypeError
+        picked: int | range = range(size)[entry]
+        if isinstance(picked, range) and picked.step < 0:
+            raise ValueError
+    except IndexError:
+        raise UsageIndexError(f"The index {entry} is outside a dimension of {size}.") from None
+    except ValueError:
+        raise UsageError(f"A stored tensor takes only positive steps, not {entry}.") from None
+    except TypeError:
+        raise UsageTypeError(
+            f"A stored tensor takes integers, slices, None and ... as indices, not {entry!r}. "
+            "Join slices with hyperinit.concat, or read it with numpy.asarray first."
+        ) from None
+    return picked
+
+
+def concat(tensors: Iterable[StoredTensor | Array], dim: int) -> StoredTensor:
+    """Join stored tensors along a dimension, without reading them. NumPy arrays may be among them.
+
+    Floats of different dtypes give one that holds them all exactly.
+    """
+    if isinstance(tensors, StoredTensor) or not isinstance(tensors, Iterable):
+        raise UsageTypeError("concat takes a list of stored tensors, and a dimension.")
+    parts = [_as_stored(tensor) for tensor in tensors]
+    if not parts:
+        raise UsageError("concat needs at least one tensor.")
+    first = parts[0].shape
+    if not hasattr(dim, "__index__") or not -len(first) <= dim < len(first):
+        raise UsageError(f"Tensors of shape {first} have no dimension {dim!r} to be joined along.")
+    dim = operator.index(dim) % len(first)
+    if len({(len(p.shape), p.shape[:dim], p.shape[dim + 1 :]) for p in parts}) > 1:
+        raise UsageError(
+            f"The shapes {[part.shape for part in parts]} cannot be joined along dimension {dim}: "
+            "they must agree in all others."
+        )
+    savers = sorted({part._saved_by for part in parts if part._saved_by})
+    if len(savers) > 1:
+        raise UsageError(
+            f"Tensors saved by {' and by '.join(savers)} cannot be joined, because frameworks lay "
+            "weights out differently. Read those of one with numpy.asarray, and arrange them as "
+            "the other does."
+        )
+    pieces, end = [], 0
+    for part in parts:
+        inner = boxes.whole(part.shape)
+        start, end = end, end + part.shape[dim]
+        place = (*inner[:dim], range(start, end), *inner[dim + 1 :])
+        pieces.append(Piece(place, part._source, inner))
+    shape = (*first[:dim], end, *first[dim + 1 :])
+    source = Mosaic(shape, _common_dtype(parts), pieces) if parts[1:] else parts[0]._source
+    return StoredTensor(source, savers[0] if savers else None)
+
+
+def _as_stored(tensor: object) -> StoredTensor:
+    if isinstance(tensor, np.ndarray):
+        return StoredTensor(Values(tensor))
+    if not isinstance(tensor, StoredTensor):
+        raise UsageTypeError(
+            f"concat joins stored tensors and NumPy arrays, not {type(tensor).__qualname__}."
+        )
+    return tensor
+
+
+def _common_dtype(parts: Sequence[StoredTensor]) -> DType:
+    dtypes = {part.dtype for part in parts}
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    # Eight bits or fewer need their scales, and a wider dtype would hide that.
+    if all(is_floating(dtype) and dtype.itemsize > 1 for dtype in dtypes):
+        return max(FLOAT32, *dtypes, key=lambda dtype: dtype.itemsize)
+    raise UsageError(
+        f"Tensors of {' and '.join(sorted(set(map(dtype_name, parts))))} cannot be joined. Read "
+        "them with numpy.asarray, and cast them to one dtype."
+    )
+
+
+def stored_at(
+    file: CheckpointPath,
+    offset: int,
+    shape: Sequence[int],
+    dtype: object,
+    *,
+    strides: Sequence[int] | None = None,
+    saved_by: str | None = None,
+) -> StoredTensor:
+    """The tensor that starts ``offset`` bytes into a file, checked to lie inside it.
+
+    ``strides`` count elements, and default to row-major. ``saved_by`` names the backend whose
+    conventions the tensor follows.
+    """
+    shape, dtype = sizes(file, shape), as_dtype(dtype)
+    [offset] = sizes(file, [offset])
+    if strides is None:
+        steps = row_major(shape, dtype.itemsize)
+    elif len(strides := sizes(file, strides, bounded=False)) == len(shape):
+        steps = tuple(s * dtype.itemsize * (n > 1) for s, n in zip(strides, shape, strict=True))
+    else:
+        raise CheckpointError(f"{file} is damaged: the strides {strides} do not fit {shape}.")
+    span = extent(shape, steps, dtype.itemsize)
+    file._require(offset, span)
+    if math.prod(shape) * dtype.itemsize > max(span, MAX_EXPANDED_BYTES):
+        raise CheckpointError(
+            f"{file} expands {span} bytes to a tensor of shape {shape}, and the limit for that is "
+            f"{MAX_EXPANDED_BYTES >> 20} MiB. If this is meant, save a contiguous copy of it."
+        )
+    return StoredTensor(FileRange(file, offset, shape, dtype, steps), saved_by)
+
+
+def sizes(file: CheckpointPath, values: object, *, bounded: bool = True) -> Shape:
+    """Check what a file gives as a shape or, without a bound on the product, as positions."""
+    if isinstance(values, list | tuple) and len(values) <= MAX_DIMENSIONS:
+        found = tuple(int(v) for v in values if type(v) is int or isinstance(v, np.integer))
+        fits = len(found) == len(values) and all(0 <= size < 1 << 58 for size in found)
+        if fits and not (bounded and math.prod(filter(None, found)) >> 58):
+            return found
+    raise CheckpointError(f"{file} is damaged: it gives an impossible shape, stride or offset.")
+
+
+def source_of(tensor: StoredTensor) -> Source:
+    return tensor._source
+
+
+def saver_of(tensor: StoredTensor) -> str | None:
+    """The backend that saved the tensor, if its file tells."""
+    return tensor._saved_by
+
+
+def dtype_name(tensor: StoredTensor) -> str:
+    """The dtype in words, also where NumPy has none for it."""
+    unreadable = unreadable_in(tensor._source)
+    return unreadable.kind if unreadable else tensor.dtype.name
+
+
+def chunking_of(tensor: StoredTensor) -> tuple[int, tuple[int, ...]]:
+    """How many chunks the tensor was saved in, and the dimensions along which it was cut."""
+    source = tensor._source
+    if not isinstance(source, Mosaic):
+        return 1, ()
+    cut = (
+        dim
+        for dim, size in enumerate(source.shape)
+        if any(len(piece.box[dim]) < size for piece in source.pieces)
+    )
+    return len(source.pieces), tuple(cut)
