@@ -113,7 +113,9 @@ class DeferringTests(Framework):
             assert patches.defined_in([package, "hyperinit"], after) == []
 
     def test_ties_survive(self) -> None:
-        model = self._deferred_tied_pair()
+        with self._deferring():
+            model = self._holding(first=self._layer(), second=self._layer())
+            model.second.weight = model.first.weight
         assert model.first.weight is model.second.weight
         weights = self._materialized(model)
         assert model.first.weight is model.second.weight

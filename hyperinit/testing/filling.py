@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from typing import Any
 
@@ -10,9 +11,6 @@ import pytest
 
 import hyperinit
 from hyperinit.core.dtypes import BFLOAT16, Array
-from hyperinit.core.recipes import Draw
-from hyperinit.core.sources import Context
-from hyperinit.core.stream import Normal, TruncatedNormal, Uniform, derive_key
 from hyperinit.testing.framework import (
     INITIALIZERS,
     TABLE,
@@ -21,10 +19,11 @@ from hyperinit.testing.framework import (
     assert_same_weights,
 )
 
+# The start of the SHA-256 of each 12 x 10 "<initialiser>.weight", with the seed 7.
 GOLDEN = {
-    "uniform": Uniform(-1, 3),
-    "normal": Normal(1, 2),
-    "truncated_normal": TruncatedNormal(1, 0.5, 0, 2),
+    "uniform": "027524afceeed76dca609f66be26738b",
+    "normal": "52490aa3789e679792d66f83aaf77d7d",
+    "truncated_normal": "0ff86b732176402bf3bf5cdab0c84203",
 }
 
 
@@ -72,10 +71,8 @@ class FillingTests(Framework):
 
     def test_golden_bits(self) -> None:
         weights = self._materialized(self._deferred_network(), seed=7)
-        for name, distribution in GOLDEN.items():
-            draw = Draw((12, 10), "float32", distribution)
-            keys = {draw.serial: derive_key(7, f"{name}.weight", 0)}
-            assert_same(weights[f"{name}.weight"], draw.compute(Context(keys)), name)
+        stored = {name: weights[f"{name}.weight"].astype("<f4").tobytes() for name in GOLDEN}
+        assert {name: hashlib.sha256(stored[name]).hexdigest()[:32] for name in GOLDEN} == GOLDEN
 
     def test_the_framework_computes_with_the_installed_values(self) -> None:
         with self._deferring():

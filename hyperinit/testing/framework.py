@@ -94,9 +94,8 @@ class Framework:
 
     def _deferred_tied_pair(self) -> Any:
         with self._deferring():
-            model = self._holding(first=self._layer(), second=self._layer())
-            model.second.weight = model.first.weight
-        return model
+            first = self._layer()
+            return self._holding(first=first, second=self._holding(weight=first.weight))
 
     def _infos(self, model: Any) -> dict[str, TensorInfo]:
         return {info.name: info for info in self._adapter.describe(model)}
