@@ -1,0 +1,35 @@
+"""While a block is open, Keras makes weights on PyTorch's meta device, each with a recipe."""
+
+from contextlib import contextmanager
+
+from keras import Layer, device, initializers
+
+from hyperinit.plugins import Blocks, patched
+from hyperinit_keras.recipes import recipe_of
+
+
+@contextmanager
+def patches():
+    plain_add, plain_post_build = Layer.add_weight, Layer._post_build
+
+    def add_weight(layer, shape=None, initializer=None, *args, trainable=True, **options):
+        block = blocks.current
+        if block is None or not (trainable or block.include_buffers):
+            return plain_add(layer, shape, initializer, *args, trainable=trainable, **options)
+        with device("meta"):
+            weight = plain_add(layer, shape, "zeros", *args, trainable=trainable, **options)
+        if initializer is None:
+            initializer = "glorot_uniform" if "float" in weight.dtype else "zeros"
+        weight.recipe = recipe_of(initializers.get(initializer), weight.shape, weight.dtype)
+        return weight
+
+    def post_build(layer):
+        # This shows the weights to PyTorch, whose own block would defer them a second time.
+        if blocks.current is None:
+            plain_post_build(layer)
+
+    with patched(Layer, "add_weight", add_weight), patched(Layer, "_post_build", post_build):
+        yield
+
+
+blocks = Blocks(patches)
