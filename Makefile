@@ -1,0 +1,91 @@
+# Every target sets up what it needs, in virtual environments named .venv-*.
+#
+#   make demo                   the main job, on two real processes
+#   make test                   the checks, and the tests in all five environments
+#   make test BACKEND=paddle    one of them: none, torch, paddle, mindspore or all
+#   make lint                   ruff, mypy and import-linter
+#   make zoo                    compare with plain construction, over many published architectures
+#   make bench                  the benchmarks
+#
+# ARGS goes to pytest, the zoo or the benchmarks, as in `make test BACKEND=torch ARGS="-k ties"`.
+
+PYTHON ?= python3
+JOBS ?= 2
+FRAMEWORKS := torch mindspore paddle
+BACKENDS := torch none mindspore paddle all
+
+# Python compiles the few modules that are imported, so pip need not compile them all.
+INSTALL := -m pip install --quiet --no-compile --disable-pip-version-check
+PARALLEL := --no-print-directory --jobs=$(JOBS) $(if $(filter output-sync,$(.FEATURES)),--output-sync)
+
+ifneq ($(filter-out $(BACKENDS),$(BACKEND)),)
+$(error BACKEND must be one of: $(BACKENDS))
+endif
+
+.PHONY: help demo test lint zoo bench clean $(BACKENDS:%=test-%)
+
+help:
+	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
+
+demo: .venv-torch/ready
+	.venv-torch/bin/python examples/demo.py
+
+zoo: .venv-torch/ready
+	.venv-torch/bin/python -m zoo $(ARGS)
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+lint: .venv-none/ready
+	.venv-none/bin/ruff check
+	.venv-none/bin/ruff format --check
+	.venv-none/bin/mypy
+	.venv-none/bin/lint-imports
+
+test:
+ifdef BACKEND
+	@$(MAKE) --no-print-directory $(BACKEND:%=test-%)
+else
+	@$(MAKE) $(PARALLEL) --keep-going lint $(BACKENDS:%=test-%)
+	@echo "All checks and tests passed."
+endif
+
+# Each environment runs the tests that prove something new in it. conftest.py sets the markers.
+test-none: .venv-none/ready
+	HYPERINIT_TEST_BACKENDS=none .venv-none/bin/python -m pytest -q $(ARGS)
+
+$(FRAMEWORKS:%=test-%): test-%: .venv-%/ready
+	HYPERINIT_TEST_BACKENDS=$* .venv-$*/bin/python -m pytest -q -m backend $(ARGS)
+
+test-all: .venv-all/ready
+	HYPERINIT_TEST_BACKENDS=torch,mindspore,paddle,keras .venv-all/bin/python -m pytest -q -m together $(ARGS)
+
+clean:
+	rm -rf .venv-* build dist wheelhouse
+
+.venv-none/ready: pyproject.toml setup.py $(wildcard hyperinit/core/kernel/*.[ch])
+	$(PYTHON) -m venv .venv-none
+	.venv-none/bin/python $(INSTALL) "pip>=25.1"
+	.venv-none/bin/python $(INSTALL) --group none --editable .
+	@touch $@
+
+# $(call extend,NAME,OTHERS) makes an environment that sees the packages of others, so that nothing
+# is installed twice. pip still resolves its whole group, and installs here whatever does not fit.
+define extend
+	$(PYTHON) -m venv --without-pip .venv-$1
+	@.venv-$1/bin/python .ci/share_packages.py $(2:%=.venv-%)
+	.venv-$1/bin/python $(INSTALL) --group $1
+endef
+
+$(FRAMEWORKS:%=.venv-%/ready): .venv-%/ready: pyproject.toml | .venv-none/ready
+	$(call extend,$*,none)
+	@touch $@
+
+.venv-all/ready: $(FRAMEWORKS:%=.venv-%/ready) examples/hyperinit-keras/pyproject.toml
+	$(call extend,all,$(FRAMEWORKS) none)
+	.venv-all/bin/python $(INSTALL) --editable examples/hyperinit-keras
+	@touch $@
+
+.venv-bench/ready: $(FRAMEWORKS:%=.venv-%/ready)
+	$(call extend,bench,$(FRAMEWORKS) none)
+	@touch $@

@@ -1,0 +1,100 @@
+"""Runs the code in the manual: each page's ```python blocks in order, in a process of its own."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PLUGIN = ROOT / "examples" / "hyperinit-keras"
+
+BACKEND_OF = {
+    **dict.fromkeys(["torch", "accelerate", "peft", "transformers"], "torch"),
+    **{name: name for name in ("keras", "mindspore", "paddle")},
+}
+
+
+def blocks(page, language):
+    """Each fenced block, with the number of its first line."""
+    text = page.read_text(encoding="utf-8")
+    for match in re.finditer(rf"^( *)```{language}\n(.*?)^\1```", text, re.MULTILINE | re.DOTALL):
+        yield text.count("\n", 0, match.start(2)), re.sub(f"(?m)^{match[1]}", "", match[2])
+
+
+def script_of(page):
+    """The page's code at the page's own line numbers, so that a traceback points into it."""
+    script = ""
+    for line, code in blocks(page, "python"):
+        script += "\n" * (line - script.count("\n")) + code
+    return script
+
+
+def backends_of(script):
+    """A page needs all that it imports, since a block may use what an earlier one made."""
+    try:
+        nodes = list(ast.walk(ast.parse(script)))
+    except SyntaxError:
+        return []  # Running it will show the error.
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    packages = {name.removeprefix("hyperinit.platforms.").partition(".")[0] for name in names}
+    return sorted({BACKEND_OF[package] for package in packages & BACKEND_OF.keys()})
+
+
+def case(path, script):
+    needed = backends_of(script)
+    marks = [pytest.mark.backend(*needed), pytest.mark.together] if needed else []
+    if re.search(r"hf://|from_pretrained\(\"[\w-]+/", script):
+        marks.append(pytest.mark.published)
+    return pytest.param(path, marks=marks, id=str(path.relative_to(ROOT)))
+
+
+def run(script, folder):
+    result = subprocess.run(
+        [sys.executable, script], cwd=folder, capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("page", [case(page, script_of(page)) for page in PAGES if script_of(page)])
+def test_the_code_on_a_page_runs(page, tmp_path):
+    script = tmp_path / f"{page.stem}_md.py"
+    script.write_text(script_of(page), encoding="utf-8")
+    run(script, tmp_path)
+
+
+def examples_without_a_test():
+    tests = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/**/*.py"))
+    return [path for path in sorted(ROOT.glob("examples/*.py")) if path.name not in tests]
+
+
+@pytest.mark.parametrize("path", [case(p, p.read_text("utf-8")) for p in examples_without_a_test()])
+def test_an_example_runs(path, tmp_path):
+    run(path, tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"))
+    links = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_tutorial_shows_the_example_plugin_as_it_is():
+    shown = [code for _, code in blocks(ROOT / "docs" / "plugins.md", "(?:py|toml)")]
+    modules = [path.read_text() for path in PLUGIN.glob("hyperinit_keras/*.py")]
+    others = [path.read_text() for path in (PLUGIN / "pyproject.toml", *PLUGIN.glob("tests/*.py"))]
+    assert [code for code in modules if code not in shown] == []
+    assert [code for code in shown if not any(code in file for file in modules + others)] == []
+
+
+def test_the_tutorial_lists_the_whole_interface():
+    from hyperinit import plugins
+
+    page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
+    names = [*plugins.__all__, *(name for name in vars(plugins.Backend) if name[0] != "_")]
+    assert [name for name in names if not re.search(rf"`{name}\b", page)] == []
