@@ -136,7 +136,7 @@ def test_numbers_that_vary_become_a_range():
 
 @pytest.mark.parametrize(
     ("count", "text"),
-    [(0, "0 B"), (1023, "1023 B"), (1536, "1.5 KiB"), (2**20 - 1, "1.0 MiB"), (2**40, "1.0 TiB")],
+    [(0, "0 B"), (1023, "1023 B"), (1536, "1.5 KiB"), (2**20 - 1, "1 MiB"), (2**40, "1 TiB")],
 )
 def test_sizes(count, text):
     assert size_text(count) == text

@@ -89,21 +89,21 @@ def _bars(overview: Overview) -> str:
     groups = [[rank] for rank in overview.ranks]
     each_its_own = len(groups) <= _MOST_BARS
     if not each_its_own:
-        by_size = itertools.groupby(
-            sorted(overview.ranks, key=lambda r: -held[r]), held.__getitem__
-        )
-        groups = [list(ranks) for _, ranks in by_size]
+        ordered = sorted(overview.ranks, key=lambda rank: -held[rank])
+        groups = [
+            list(alike) for _, alike in itertools.groupby(ordered, lambda r: size_text(held[r]))
+        ]
     rest = groups[_MOST_BARS - 1 :] if len(groups) > _MOST_BARS else []
     if rest:
         groups[_MOST_BARS - 1 :] = [[rank for ranks in rest for rank in ranks]]
-    bars = []
+    bars, most = [], max(held) or 1
     for ranks in groups:
         size = held[ranks[0]]
-        style = f"width:{100 * size / (max(held) or 1):.1f}%;{_colour(ranks[0] * each_its_own)}"
+        style = f"width:{100 * size / (most):.1f}%;{_colour(ranks[0] * each_its_own)}"
         bars += [
             _div("hi-faint", _ranks(ranks)),
             f'<div class="hi-track"><div style="{style}"></div></div>',
-            _div("hi-number", "up to " * (held[ranks[-1]] < size) + size_text(size)),
+            _div("hi-number", "up to " * (len(rest) > 0 and ranks is groups[-1]) + size_text(size)),
         ]
     return f'<div class="hi-bars">{"".join(bars)}</div>'
 
@@ -136,7 +136,7 @@ def _picture(layout: Layout, names: list[str]) -> str:
     if len(names) > _CAPTION_NAMES:
         caption[-1] = _div("hi-name", f"and {len(names) - _CAPTION_NAMES + 1} more")
     grid = _grid(layout, dims)
-    return f'<div class="hi-picture">{grid}{"".join(caption)}{_div("hi-faint", about)}</div>'
+    return f'<div class="hi-picture">{"".join(caption)}{_div("hi-faint", about)}{grid}</div>'
 
 
 def _grid(layout: Layout, dims: list[int]) -> str:
@@ -157,16 +157,18 @@ def _grid(layout: Layout, dims: list[int]) -> str:
             index[dim] = f"{band.span.start}:{band.span.stop}"
         label = text.ranks_text(holders)
         if len(label) * len(across) > 48 and len(holders) > 2:
-            label = f"{holders[0]} +{len(holders) - 1}"
+            label = f"{holders[0]}, &#8230;"
         title = f"[{', '.join(index)}] on {_ranks(holders)}"
         return f'<div class="hi-block" style="{_colour(holders[0])}" title="{title}">{label}</div>'
 
-    def tick(band: Band | int, shown: bool = True) -> str:
-        return _div("hi-tick", str(band.span.start) if isinstance(band, Band) and shown else "")
+    def tick(band: Band | int, among: list[Band | int]) -> str:
+        return _div(
+            "hi-tick", str(band.span.start) if isinstance(band, Band) and len(among) > 1 else ""
+        )
 
-    items = ["<div></div>", *map(tick, across)]
+    items = ["<div></div>", *(tick(column, across) for column in across)]
     for row in down:
-        items += [tick(row, bool(upright)), *(block(row, column) for column in across)]
+        items += [tick(row, down), *(block(row, column) for column in across)]
     style = f"grid-template:auto {_tracks(down)}/auto {_tracks(across)}"
     kind = "hi-matrix" if upright else "hi-vector"
     return f'<div class="hi-grid {kind}" style="{style}">{"".join(items)}</div>'

@@ -22,7 +22,7 @@ div.hyperinit table th, div.hyperinit table td { padding: 3px 8px; text-align: l
   vertical-align: top; white-space: nowrap; border: 0; border-bottom: 1px solid var(--hi-rule) }
 div.hyperinit table th { font-weight: 600; border-bottom-width: 2px }
 div.hyperinit table tr > :first-child { padding-left: 0 }
-div.hyperinit table .hi-recipe { white-space: normal; min-width: 24ch }
+div.hyperinit table .hi-recipe { white-space: normal; min-width: 20ch; overflow-wrap: anywhere }
 div.hyperinit table .hi-number, .hyperinit .hi-number { text-align: right }
 
 .hyperinit .hi-tag { font: 600 11px/17px system-ui, sans-serif; color: #1c1c1c; padding: 0 7px;
@@ -38,11 +38,11 @@ div.hyperinit table .hi-number, .hyperinit .hi-number { text-align: right }
 
 .hyperinit .hi-pictures { display: flex; flex-wrap: wrap; gap: 12px }
 .hyperinit .hi-picture { border: 1px solid var(--hi-rule); border-radius: 6px; padding: 8px 12px;
-  min-width: 280px; max-width: 100%; box-sizing: border-box; overflow-x: auto }
-.hyperinit .hi-grid { display: grid; gap: 2px; margin-bottom: 8px; font-size: 11px;
+  flex: 1 0 auto; min-width: 280px; max-width: 560px; box-sizing: border-box; overflow-x: auto }
+.hyperinit .hi-grid { display: grid; gap: 2px; margin: 6px 0 4px; font-size: 11px;
   line-height: 15px; white-space: nowrap }
 .hyperinit .hi-matrix { min-height: 150px }
-.hyperinit .hi-vector { min-height: 46px }
+.hyperinit .hi-vector { min-height: 56px }
 .hyperinit .hi-block, .hyperinit .hi-gap { display: grid; place-items: center; padding: 0 4px }
 .hyperinit .hi-block { color: #1c1c1c; border-radius: 2px }
 .hyperinit .hi-tick { font-size: 10px; line-height: 12px; padding-right: 3px }

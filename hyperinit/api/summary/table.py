@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hyperinit.api.summary import text
 from hyperinit.api.summary.overview import Concern, Overview, Row
 from hyperinit.api.summary.text import counted, size_text
-from hyperinit.core.layout import Mesh
+from hyperinit.core.layout import Mesh, Placement, Shard
 
 NUMERIC = ("count", "size", "per rank")
 
@@ -38,7 +38,8 @@ def as_table(overview: Overview) -> str:
 
 def column_titles(overview: Overview) -> list[str]:
     """The columns between name and recipe. Each mesh axis has one for its placements."""
-    return ["count", "shape", "dtype", "size", *_axes(overview), "ranks", "per rank"]
+    size = "per rank" if overview.meshes else "size"
+    return ["count", "shape", "dtype", *_axes(overview), "ranks", size]
 
 
 def cells(overview: Overview) -> Iterator[list[str]]:
@@ -51,11 +52,16 @@ def cells(overview: Overview) -> Iterator[list[str]]:
             f"{row.count:,}" if row.count > 1 else "",
             text.shape_text(spec.shape),
             spec.dtype.name,
-            size_text(row.count * row.layout.nbytes),
-            *(repr(placed[axis]).removesuffix("()") if axis in placed else "" for axis in axes),
+            *(_placement_text(placed[axis]) if axis in placed else "" for axis in axes),
             (ranks[spec.mesh] if spec.mesh else "all") if len(ranks) > 1 else "",
-            size_text(row.most_bytes) if ranks else "",
+            size_text(row.most_bytes),
         ]
+
+
+def _placement_text(placement: Placement) -> str:
+    if isinstance(placement, Shard) and placement.segments:
+        return f"Shard({placement.dim}, fused)"
+    return repr(placement).removesuffix("()")
 
 
 def _axes(overview: Overview) -> list[str]:
@@ -97,10 +103,9 @@ def totals(overview: Overview) -> list[str]:
     if overview.meshes:
         fullest = max(overview.ranks, key=held.__getitem__)
         emptiest = min(overview.ranks, key=held.__getitem__)
-        others = f"the emptiest, rank {emptiest}, holds {size_text(held[emptiest])}"
-        if held[emptiest] == held[fullest]:
-            others = "so does each other" if len(overview.ranks) > 1 else "there is no other"
-        lines.append(f"The fullest rank, {fullest}, holds {size_text(held[fullest])}; {others}.")
+        gap = held[fullest] - held[emptiest]
+        others = f"rank {emptiest} holds {size_text(gap)} less" if gap else "all hold the same"
+        lines.append(f"Fullest: rank {fullest}, with {size_text(held[fullest])} ({others})")
     return lines
 
 

@@ -16,9 +16,9 @@ def printable(text: str) -> str:
 
 def size_text(count: int) -> str:
     size, units = float(count), ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]
-    while size >= 1023.95 and len(units) > 1:
+    while size >= 1023.5 and len(units) > 1:
         size, units = size / 1024, units[1:]
-    return f"{count} B" if units[0] == "B" else f"{size:.1f} {units[0]}"
+    return f"{size:{'.3g' if size < 999 else '.0f'}} {units[0]}"
 
 
 def shape_text(shape: Shape) -> str:
@@ -47,9 +47,11 @@ def number_ranges(numbers: Iterable[int]) -> list[str]:
     return ranges
 
 
-def ranks_text(ranks: Sequence[int]) -> str:
+def ranks_text(ranks: Iterable[int]) -> str:
     ranges = number_ranges(ranks)
-    return ",".join(ranges if len(ranges) <= 4 else [*ranges[:3], "...", ranges[-1]])
+    if len(ranges) > 4:
+        ranges[3:-1] = ["..."]
+    return ",".join(ranges).replace(",", ", ")
 
 
 def aligned(header: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[str]) -> str:

@@ -40,7 +40,7 @@ def _words(source: Source, depth: int) -> str:
         case Draw(distribution=Sampler() as sampler):
             return sampler.name
         case Draw():
-            numbers = ", ".join(map("{:.4g}".format, dataclasses.astuple(source.distribution)))
+            numbers = ", ".join(map(_rounded, dataclasses.astuple(source.distribution)))
             return f"{str(source.distribution).partition('(')[0]}({numbers})"
         case Values():
             return "known values"
@@ -53,7 +53,7 @@ def _words(source: Source, depth: int) -> str:
         case Pointwise():
             return _operation(source, depth - 1)
         case Replay():  # Its inputs say less than those of a portable operation.
-            inputs = [_operand(each, depth - 3) for each in source.inputs[:_LISTED]]
+            inputs = [_operand(each, depth - 2) for each in source.inputs[:_LISTED]]
             inputs += ["..."] * (len(source.inputs) > _LISTED)
             return f"{source.name}({', '.join(inputs)})" if inputs else source.name
         case Mosaic():
@@ -80,7 +80,11 @@ def _has_regions(source: Source, depth: int) -> bool:
 
 
 def _number(constant: Constant) -> str:
-    return f"{float(constant.value):.4g}" if is_floating(constant.dtype) else str(constant.value)
+    return _rounded(float(constant.value)) if is_floating(constant.dtype) else str(constant.value)
+
+
+def _rounded(number: float) -> str:
+    return f"{number:.0f}" if 1000 <= abs(number) < 1e7 else f"{number:.4g}"
 
 
 def _operand(source: Source, depth: int) -> str:
