@@ -20,6 +20,14 @@ class Origin:
     # By a draw's serial number: the tensor that owns it, and its number among that one's draws.
     owners: dict[int, tuple[Origin, int]] = field(default_factory=dict)
 
+    def has_lost_sharers(self, later: Origin) -> bool:
+        """Whether a later look at the tensor misses ties or owners, which were deleted since."""
+        borrowed = {serial for serial, (owner, _) in self.owners.items() if owner is not self}
+        inherited = any(
+            o is later and serial in borrowed for serial, (o, _) in later.owners.items()
+        )
+        return inherited or len(later.names) < len(self.names)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
         return self
 

@@ -42,8 +42,8 @@ def draw_keys(targets: Sequence[Target], seed: int) -> dict[int, Key]:
             if draw.serial in keys:
                 continue
             name, number = target.name, 0
-            if origin and draw.serial in origin.owners:
-                owner, number = origin.owners[draw.serial]
+            if origin:  # A draw that it does not know was made in a later block.
+                owner, number = origin.owners.get(draw.serial, (origin, 0))
                 name = name_of(owner, origin)
             while (name, number) in taken:
                 number += 1

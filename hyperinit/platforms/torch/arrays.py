@@ -1,0 +1,54 @@
+"""PyTorch's tensors as NumPy arrays and back, without copies."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+import torch
+
+from hyperinit.core.dtypes import Array, DType
+from hyperinit.plugins import UsageError, as_dtype
+
+CPU = torch.device("cpu")
+META = torch.device("meta")
+
+
+@functools.cache
+def torch_dtype(dtype: DType) -> torch.dtype:
+    if not isinstance(found := getattr(torch, dtype.name, None), torch.dtype):
+        raise UsageError(f"PyTorch has no dtype {dtype.name}.")
+    return found
+
+
+class _Memory:
+    """Lends a tensor's memory. ``Tensor.numpy`` would forbid resizing it, which engines do."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, size = tensor, tensor.element_size()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * size for stride in tensor.stride()),
+            "typestr": f"|V{size}",
+        }
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """A plain tensor's values, in its own memory if that is the host's."""
+    tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), as_dtype(tensor.dtype))
+    return np.asarray(_Memory(tensor)).view(as_dtype(tensor.dtype))
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    """A tensor in the memory of a writable, contiguous array."""
+    dtype = torch_dtype(array.dtype)
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype, device=CPU)
+    lender = getattr(array.base, "base", None)
+    if isinstance(lender, _Memory) and lender.tensor.shape == array.shape:
+        return lender.tensor.view(dtype) if lender.tensor.dtype != dtype else lender.tensor.detach()
+    return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(dtype).view(array.shape).detach()

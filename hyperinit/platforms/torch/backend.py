@@ -1,0 +1,89 @@
+"""The PyTorch backend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from hyperinit import TensorSpec
+from hyperinit.core.boxes import Shape
+from hyperinit.core.dtypes import Array, DType
+from hyperinit.core.errors import UsageTypeError
+from hyperinit.platforms.torch import blocks, cells, internals, layouts, tensors
+from hyperinit.platforms.torch.arrays import CPU, as_array, as_tensor, torch_dtype
+from hyperinit.plugins import Backend, DeviceBuffer, TensorInfo, UsageError
+
+
+def _device(name: str) -> torch.device:
+    return torch.device(name.replace("gpu", "cuda"))
+
+
+class TorchBackend(Backend):
+    types = (torch.nn.Module, torch.Tensor, torch.device)
+
+    def init_on_device(self, device: str, include_buffers: bool) -> AbstractContextManager[None]:
+        return blocks.init_on_device(_device(device), include_buffers)
+
+    def describe(self, model: Any) -> list[TensorInfo]:
+        if not isinstance(model, torch.nn.Module):
+            raise UsageTypeError(f"Expected a torch.nn.Module, not {type(model).__qualname__}.")
+        tensors.reshard(model)
+        with internals.unrecorded():
+            blocks.close_books()
+            return list(tensors.describe(model))
+
+    def allocate(self, shape: Shape, dtype: DType, device: str) -> Array | DeviceBuffer:
+        with internals.unrecorded():
+            if device == "cpu":
+                return as_array(torch.empty(shape, dtype=torch_dtype(dtype), device=CPU))
+            from hyperinit.platforms.torch.accelerator import AcceleratorBuffer
+
+            return AcceleratorBuffer(shape, dtype, _device(device))
+
+    def install(self, info: TensorInfo, values: Any, device: str) -> None:
+        with internals.unrecorded():
+            tensors.install(info, as_tensor(values) if device == "cpu" else values.tensor)
+
+    def finish(self, model: Any) -> None:
+        with internals.unrecorded():
+            tensors.finish(model)
+
+    def read(self, tensor: Any) -> Array:
+        with internals.unrecorded():
+            if tensor.is_meta:
+                raise UsageError("A meta tensor has no values. Materialise or load it first.")
+            return as_array(internals.local_tensor(tensor))
+
+    def write(self, tensor: Any, values: Array) -> None:
+        with internals.unrecorded(), torch.no_grad():
+            if tensor.is_meta:
+                raise UsageError("A meta tensor has no memory. Materialise or load it first.")
+            if values.size:
+                internals.local_tensor(tensor).copy_(as_tensor(values))
+
+    def spec_of(self, tensor: Any) -> TensorSpec:
+        if not isinstance(tensor, torch.Tensor):
+            raise UsageTypeError(f"Expected a tensor, not {type(tensor).__qualname__}.")
+        with internals.unrecorded():
+            return layouts.spec_of(tensor)
+
+    def devices(self) -> Sequence[str]:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        count = torch.accelerator.device_count() if accelerator else 0
+        return ["cpu", *(f"{accelerator.type}:{index}" for index in range(count))]
+
+    def default_device(self) -> str:
+        context = internals.device_context()
+        return "cpu" if context is None or context.device.type == "meta" else str(context.device)
+
+    def seed(self) -> int:
+        return cells.take_seed()
+
+    def rank(self) -> int | None:
+        distributed = torch.distributed
+        if distributed.is_available() and distributed.is_initialized():
+            return int(distributed.get_rank())
+        return super().rank()

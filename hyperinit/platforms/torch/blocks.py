@@ -1,0 +1,178 @@
+"""``init_on_device``: what happens when a block opens, registers a tensor, and ends."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from hyperinit.platforms.torch import cells, internals
+from hyperinit.platforms.torch.arrays import CPU, META
+from hyperinit.platforms.torch.functions import Functions
+from hyperinit.platforms.torch.ledger import ledger_of, open_ledger
+from hyperinit.platforms.torch.modules import Slot, places, slots
+from hyperinit.platforms.torch.recorder import Recorder
+from hyperinit.plugins import Blocks, outermost, patched, trace_origins
+
+
+@dataclass
+class _Block:
+    device: torch.device
+    include_buffers: bool
+    device_context: object  # the `with torch.device(...)` around it; one inside it wins
+    recording: _Recording | None
+
+
+class _Recording:
+    """The modules that one thread builds, from its outermost block on the meta device to the end."""
+
+    def __init__(self) -> None:
+        self.recorder = Recorder(self._defers)
+        self.functions = Functions(self.recorder)
+        self.modules: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}
+
+    def _defers(self) -> bool:
+        block, context = _BLOCKS.current, self.functions.device_context()
+        if block is None or block.device != META:
+            return False
+        return context is None or context is block.device_context or context.device == META
+
+    def add(self, module: nn.Module, include_buffers: bool) -> None:
+        if self._defers():
+            self.modules[id(module)] = weakref.ref(module), include_buffers
+
+    def register(self, module: nn.Module, slot: Slot, include_buffers: bool) -> None:
+        """Defer a new parameter or buffer, or make a buffer real."""
+        recorder, tensor = self.recorder, internals.local_tensor(slot.tensor)
+        ledger = open_ledger(module, recorder.token)
+        if cell := recorder.cell(tensor):
+            if slot.kind == "parameter" or (slot.kind == "buffer" and include_buffers):
+                if cell.recipe is None:
+                    cell.recipe = cells.storage_values(tensor)
+                cell.parameter |= slot.kind == "parameter"
+                cell.kept = True
+            cell.kept |= tensor is not slot.tensor and tensor.is_meta
+            recorder.settle(cell, tensor)
+        ledger.note(slot.name, slot.tensor)
+
+    def close_books(self) -> None:
+        """Bring tensors and ledgers into the state in which the block leaves them."""
+        built = [
+            (module, buffers)
+            for ref, buffers in self.modules.values()
+            if (module := ref()) is not None
+        ]
+        for module, include_buffers in built:  # Copies and direct assignments were not registered.
+            for slot in slots(module):
+                if slot.kind != "attribute":
+                    self.register(module, slot, include_buffers)
+        for cell in list(self.recorder.cells):
+            self.recorder.settle(cell)
+        modules = [module for module, _ in built]
+        reopened = [m for each in self.recorder.reopened or () if (m := each.module()) is not None]
+        for module in modules + reopened:
+            for name, tensor, _ in slots(module):
+                open_ledger(module, self.recorder.token).note(name, tensor)
+        for root in outermost(modules, lambda module: internals.own_children(module).values()):
+            _trace(root)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with self.functions, self.recorder.on_this_thread():
+                yield
+        finally:
+            try:
+                with internals.unrecorded():
+                    self.close_books()
+            finally:
+                self.recorder.token.open = False
+
+
+def _trace(root: nn.Module) -> None:
+    """Tell each tensor of a model what it was called when the block ended."""
+    found = [
+        (prefix + name, ledger.entries[name], ledger.recipe(name, tensor))
+        for module, prefix, _ in places(root)
+        if (ledger := ledger_of(module))
+        for name, tensor, _ in slots(module)
+        if tensor.is_meta and name in ledger.entries
+    ]
+    origins = trace_origins((name, entry.whole, recipe) for name, entry, recipe in found)
+    for name, entry, _ in found:
+        if entry.origin is None or not entry.origin.has_lost_sharers(origins[name]):
+            entry.origin = origins[name]
+
+
+def _register(block: _Block, module: nn.Module, slot: Slot) -> None:
+    if block.device == META and block.recording:
+        block.recording.register(module, slot, block.include_buffers)
+    elif slot.kind == "parameter" or block.include_buffers:
+        tensor = slot.tensor
+        if not tensor.is_meta and cells.has_storage(tensor):
+            tensor.data = tensor.data.to(block.device)
+
+
+def _registering(original: Callable[..., None], kind: Any) -> Callable[..., None]:
+    held = internals.own_parameters if kind == "parameter" else internals.own_buffers
+
+    @functools.wraps(original)
+    def register(module: nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
+        original(module, name, *args, **kwargs)
+        block, tensor = _BLOCKS.current, held(module).get(name)
+        if block and tensor is not None and not nn.parameter.is_lazy(tensor):
+            with internals.unrecorded():
+                _register(block, module, Slot(name, tensor, kind))
+
+    return register
+
+
+def _constructing(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def construct(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        original(module, *args, **kwargs)
+        if (block := _BLOCKS.current) and block.recording:
+            block.recording.add(module, block.include_buffers)
+
+    return construct
+
+
+@contextmanager
+def _patches() -> Iterator[None]:
+    module = nn.Module
+    with (
+        patched(module, "__init__", _constructing(module.__init__)),
+        patched(module, "__setstate__", _constructing(module.__setstate__)),
+        patched(module, "register_parameter", _registering(module.register_parameter, "parameter")),
+        patched(module, "register_buffer", _registering(module.register_buffer, "buffer")),
+    ):
+        yield
+
+
+_BLOCKS: Blocks[_Block] = Blocks(_patches)
+
+
+@contextmanager
+def init_on_device(device: torch.device, include_buffers: bool) -> Iterator[None]:
+    outer, context = _BLOCKS.current, internals.device_context()
+    recording = outer.recording if outer else None
+    with ExitStack() as stack:
+        if device == META and recording is None:
+            recording = _Recording()
+            stack.enter_context(recording.running())
+        elif device != META and context is not None and context.device == META:
+            stack.enter_context(CPU)
+        stack.enter_context(_BLOCKS.enter(_Block(device, include_buffers, context, recording)))
+        yield
+
+
+def close_books() -> None:
+    """For a model that is filled or looked at while its block is still open."""
+    if (block := _BLOCKS.current) and block.recording:
+        block.recording.close_books()

@@ -1,0 +1,177 @@
+"""The few functions and attributes that get past the dispatcher, and so past the recorder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from hyperinit.platforms.torch import cells, internals
+from hyperinit.platforms.torch.arrays import CPU, META
+from hyperinit.platforms.torch.initializers import skipped_recipe
+from hyperinit.platforms.torch.recorder import Recorder
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+        self._calling = False
+        self._device_context: TorchFunctionMode | None = None
+
+    def device_context(self) -> TorchFunctionMode | None:
+        """The ``with torch.device(...)`` in force, which leaves the stack during a call."""
+        return self._device_context if self._calling else internals.device_context()
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self._calling, self._device_context = True, internals.device_context()
+        try:
+            if handler := _HANDLERS.get(func):
+                return handler(self.recorder, func, *args, **(kwargs or {}))
+            return func(*args, **(kwargs or {}))
+        finally:
+            self._calling = False
+
+
+def _computed(recorder: Recorder, tensor: Tensor) -> Tensor:
+    with internals.unrecorded():
+        cell = recorder.pending(tensor)
+        return cells.compute(tensor, cell) if cell else tensor
+
+
+def _read_value(recorder: Recorder, func: Any, tensor: Tensor, /) -> Any:
+    return func(_computed(recorder, tensor))
+
+
+def _use_memory(recorder: Recorder, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    with internals.unrecorded():
+        cell = recorder.pending(tensor)
+        real = cells.lend(tensor, cell) if cell else tensor
+        if not internals.is_wrapper(real):
+            result = func(real, *args, **kwargs)
+            return tensor if result is real else result
+    return func(tensor, *args, **kwargs)
+
+
+def _from_data(recorder: Recorder, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Data that is sent to the meta device would be dropped, so it stays on the host."""
+    template = args[0] if func is Tensor.new_tensor else None
+    device = kwargs.get("device")
+    if device is None:
+        context = template if template is not None else internals.device_context()
+        device = CPU if context is None else context.device
+    if torch.device(device).type == "meta":
+        kwargs["device"] = CPU
+    if func in (torch.as_tensor, torch.asarray) and args and isinstance(args[0], Tensor):
+        return _convert(recorder, func, *args, **kwargs)
+    try:
+        return func(*args, **kwargs)
+    except (RuntimeError, ValueError):  # The data may be a list that holds deferred tensors.
+        listed = internals.tree_map_only(Tensor, lambda each: _computed(recorder, each), args[-1:])
+        return func(*args[:-1], *listed, **kwargs)
+
+
+def _new(recorder: Recorder, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and type(args[0]) in (list, tuple, np.ndarray):
+        return _from_data(recorder, Tensor.new_tensor, tensor, *args, **kwargs)
+    return func(tensor, *args, **kwargs)
+
+
+def _index(recorder: Recorder, func: Any, tensor: Tensor, index: Any, /, *value: Any) -> Any:
+    """PyTorch would make a meta tensor of a list of indices."""
+
+    def as_index(part: Any) -> Any:
+        if not isinstance(part, list | tuple | range | np.ndarray):
+            return part
+        indices = _from_data(recorder, torch.tensor, part, device=CPU)
+        return indices if indices.numel() else indices.long()
+
+    if tensor.is_meta:
+        # PyTorch takes a short list of anything but numbers for a tuple.
+        nested = (list, tuple, slice, Tensor, type(None), type(...))
+        if isinstance(index, list) and len(index) < 32:
+            index = tuple(index) if any(isinstance(part, nested) for part in index) else index
+        index = tuple(map(as_index, index)) if isinstance(index, tuple) else as_index(index)
+    return func(tensor, index, *value)
+
+
+def _convert(recorder: Recorder, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """A move to the device where a tensor would have been is no copy: writes must reach it."""
+    result = func(tensor, *args, **kwargs)
+    if result.device == tensor.device or kwargs.get("copy") or sum(a is True for a in args) > 1:
+        return result
+    with internals.unrecorded():
+        before, after = recorder.cell(tensor), recorder.cell(result)
+        same = (result.dtype, result.stride()) == (tensor.dtype, tensor.stride())
+    return tensor if same and before and after and before.home == after.home else result
+
+
+def _set_data(recorder: Recorder, func: Any, tensor: Tensor, data: Any, /, *args: Any) -> Any:
+    """``tensor.data = data`` and ``set_`` need both on one device."""
+    with internals.unrecorded():
+        if isinstance(data, Tensor) and cells.has_storage(tensor) and cells.has_storage(data):
+            old = recorder.cell(tensor)
+            parameter = isinstance(tensor, torch.nn.Parameter) and old is not None
+            if (tensor.is_meta or parameter) and not data.is_meta:
+                data = recorder.deferred_alias(data)
+            if data.is_meta and not tensor.is_meta:
+                if old is None and tensor.numel():
+                    data = _computed(recorder, data)
+                else:
+                    internals.become(tensor, torch.empty(0, dtype=tensor.dtype, device=META))
+            if (new := recorder.pending(data)) and old:
+                new.parameter, new.kept = new.parameter or parameter, new.kept or old.kept
+    result = func(tensor, data, *args)
+    with internals.unrecorded():
+        recorder.follow(tensor)
+    return result
+
+
+def _get_data(recorder: Recorder, func: Any, tensor: Tensor, /, *args: Any) -> Any:
+    result = func(tensor, *args)
+    with internals.unrecorded():
+        return recorder.follow(result)
+
+
+def _is_meta(recorder: Recorder, func: Any, tensor: Tensor, /) -> Any:
+    with internals.unrecorded():
+        if (recipe := skipped_recipe(tensor)) is not None:
+            whole = recorder.whole(tensor)
+            if recorder.deferrable(target := tensor if whole is None else whole):
+                recorder.write(target, recipe)
+                return True
+        return func(tensor)
+
+
+def _deepcopy(recorder: Recorder, func: Any, tensor: Tensor, memo: dict[int, Any], /) -> Any:
+    """PyTorch copies a real tensor through its storage."""
+    with internals.unrecorded():
+        if cell := recorder.pending(tensor):
+            cells.make_meta(cell, tensor)
+        elif not internals.is_wrapper(tensor):
+            result = func(tensor, memo)
+            if recorder.cell(tensor):
+                recorder.add_real(result, [tensor])
+            return result
+    return func(tensor, memo)
+
+
+_READS = ("item", "tolist", "__bool__", "__complex__", "__float__", "__index__", "__int__")
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    **{getattr(Tensor, name): _read_value for name in _READS},
+    **dict.fromkeys([Tensor.numpy, Tensor.__array__, Tensor.apply_], _use_memory),
+    **dict.fromkeys([torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor], _from_data),
+    **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _index),
+    **dict.fromkeys([Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as], _convert),
+    **dict.fromkeys([Tensor.data.__set__, Tensor.set_], _set_data),
+    **dict.fromkeys([Tensor.data.__get__, Tensor.as_subclass], _get_data),
+    Tensor.new: _new,
+    Tensor.is_meta.__get__: _is_meta,
+    Tensor.__deepcopy__: _deepcopy,
+}

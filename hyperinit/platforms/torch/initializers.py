@@ -1,0 +1,103 @@
+"""The functions of ``torch.nn.init`` that operators alone do not explain.
+
+They are recognised on the call stack. Patching them would miss the many modules that import
+them by name.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+
+from hyperinit.core.boxes import Shape
+from hyperinit.core.dtypes import Array
+from hyperinit.platforms.torch import internals
+from hyperinit.platforms.torch.arrays import CPU, as_array
+from hyperinit.platforms.torch.replay import one_thread
+from hyperinit.plugins import Draw, Normal, Recipe, Replay, Sampler, TruncatedNormal, Uniform
+
+_WITH_FANS = {"kaiming_uniform_", "kaiming_normal_", "xavier_uniform_", "xavier_normal_"}
+_SKIPPED_ON_META = {"_no_grad_trunc_normal_", "orthogonal_", "sparse_", "dirac_"}
+_INIT = vars(torch.nn.init)
+
+
+class _Running(NamedTuple):
+    function: Callable[..., Any]
+    arguments: dict[str, Any]  # without the tensor
+
+
+def _running(names: Collection[str]) -> _Running | None:
+    """The named function of ``torch.nn.init``, if it is what called into PyTorch."""
+    frame = sys._getframe(2)
+    for _ in range(14):
+        code = frame.f_code
+        if frame.f_globals is _INIT and code.co_name in names:
+            values = frame.f_locals
+            arguments = {name: values[name] for name in code.co_varnames[1 : code.co_argcount]}
+            if "generator" in arguments:
+                arguments["generator"] = None
+            return _Running(FunctionType(code, _INIT), arguments)
+        if frame.f_back is None:
+            break
+        frame = frame.f_back
+    return None
+
+
+def with_fans(shape: Shape, drawn: Uniform | Normal) -> Any:
+    """The distribution as a function of the shape, if Kaiming's or Xavier's rule chose it."""
+    running = _running(_WITH_FANS)
+    if running is None:
+        return drawn
+
+    def for_shape(other: Shape) -> Uniform | Normal:
+        if other == shape:
+            return drawn
+        with internals.unrecorded():
+            return running.function(_Listener(other), **running.arguments)  # type: ignore[no-any-return]
+
+    return for_shape
+
+
+class _Listener:
+    """Stands in for a tensor, and answers an initialiser with the distribution that it asks for."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int) -> int:
+        return self.shape[dim]
+
+    def uniform_(self, low: float, high: float, generator: None) -> Uniform:
+        return Uniform(low, high)
+
+    def normal_(self, mean: float, std: float, generator: None) -> Normal:
+        return Normal(mean, std)
+
+
+def skipped_recipe(tensor: torch.Tensor) -> Recipe | None:
+    """The recipe of the initialiser that is asking ``tensor.is_meta`` in order to do nothing."""
+    running = _running(_SKIPPED_ON_META)
+    if running is None:
+        return None
+    (function, arguments), shape, dtype = running, tuple(tensor.shape), tensor.dtype
+    name = function.__name__.rstrip("_")
+    if "mean" in arguments:
+        bounded = TruncatedNormal(*(float(arguments[key]) for key in ("mean", "std", "a", "b")))
+        return Draw(shape, dtype, bounded)
+
+    def run(shape: Shape, seed: int = 0) -> Array:
+        # sparse_ uses the global generator whichever it is given.
+        with internals.unrecorded(), one_thread(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return as_array(function(torch.empty(shape, dtype=dtype, device=CPU), **arguments))
+
+    if "generator" in arguments:
+        return Draw(shape, dtype, Sampler(name, run))
+    return Replay(shape, dtype, name, lambda: run(shape))

@@ -1,0 +1,145 @@
+"""Every use of PyTorch's private names."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch, _pytree
+from torch.utils._device import DeviceContext
+
+tree_map_only = _pytree.tree_map_only
+without_dispatch_modes = _python_dispatch._disable_current_modes
+without_torch_functions = torch._C.DisableTorchFunction
+without_autocast = torch._C._DisableAutocast
+
+CONVERTER = "_apply"  # the method of Module through which to(), half() and to_empty() all go
+
+
+class unrecorded:
+    """Runs operators on plain tensors directly, past every mode."""
+
+    def __enter__(self) -> None:
+        self._guards = torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The wrapper that skips it would import torch._dynamo, which takes seconds.
+
+    @contextmanager
+    def on_this_thread(self) -> Iterator[None]:
+        """``with mode`` also sets global flags, which overlapping threads leave set."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            yield
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+
+def device_context() -> TorchFunctionMode | None:
+    """The ``with torch.device(...)`` in force. PyTorch keeps it at the bottom of the stack."""
+    if not torch._C._len_torch_function_stack():
+        return None
+    bottom = torch._C._get_function_stack_at(0)
+    return bottom if isinstance(bottom, DeviceContext) else None
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """Unlike ``named_parameters``, with ties, and for a module whose constructor still runs."""
+    return vars(module).get("_parameters", {})  # type: ignore[no-any-return]
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return vars(module).get("_buffers", {})  # type: ignore[no-any-return]
+
+
+def own_children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    children = vars(module).get("_modules", {})
+    return {name: child for name, child in children.items() if child is not None}
+
+
+def is_persistent(module: torch.nn.Module, name: str) -> bool:
+    return name not in vars(module).get("_non_persistent_buffers_set", ())
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How many in-place writes the tensor and its views have had."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give ``tensor`` the memory of a fresh ``other``. Its class, attributes and hooks stay.
+
+    ``torch.utils.swap_tensors`` drops those, and refuses while a view or weak reference lives.
+    """
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    other.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    torch._C._swap_tensor_impl(tensor, other)
+    if hooks[0] is not None:
+        tensor._backward_hooks = hooks[0]
+    if hooks[1] is not None:
+        tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that runs its own operators, and so has no plain storage."""
+    return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def is_dtensor(tensor: object) -> bool:
+    api = sys.modules.get("torch.distributed.tensor._api")  # Importing it takes a second.
+    return isinstance(tensor, getattr(api, "DTensor", ()))
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def become_dtensor(tensor: torch.Tensor, local: torch.Tensor) -> None:
+    """Give a DTensor a new local tensor, of any dtype and on any device."""
+    spec = tensor._spec
+    if local.dtype != tensor.dtype:
+        spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+    fresh = sys.modules["torch.distributed.tensor._api"].DTensor(local, spec, requires_grad=False)
+    tensor._local_tensor, tensor._spec = local, spec
+    become(tensor, fresh)
+
+
+def split_factor(placement: object) -> int | None:
+    """Into how many parts a shard's dimension was split before it; ``None`` if it is no shard."""
+    from torch.distributed.tensor.placement_types import Shard, _StridedShard
+
+    if isinstance(placement, _StridedShard):
+        return int(placement.split_factor)
+    return 1 if isinstance(placement, Shard) else None
+
+
+def is_recording() -> bool:
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(isinstance(mode, DispatchMode) for mode in modes)
+
+
+NORMS = {
+    torch.nn.modules.batchnorm._BatchNorm: "batch_norm",
+    torch.nn.modules.instancenorm._InstanceNorm: "instance_norm",
+}
+
+# The children that wrappers hold their modules under, whatever the wrapper's class.
+WRAPPED_CHILDREN = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}

@@ -1,0 +1,56 @@
+"""A DTensor's layout in hyperinit's terms."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+import weakref
+from typing import Any
+
+import torch
+
+from hyperinit import Mesh, Partial, Replicate, Shard, TensorSpec
+from hyperinit.core.layout import Placement
+from hyperinit.platforms.torch import internals
+from hyperinit.plugins import UsageError
+
+_meshes: weakref.WeakKeyDictionary[Any, Mesh] = weakref.WeakKeyDictionary()
+
+
+def spec_of(tensor: torch.Tensor, name: str | None = None) -> TensorSpec:
+    if not internals.is_dtensor(tensor):
+        return TensorSpec(tensor.shape, tensor.dtype, name=name)
+    mesh = _mesh(tensor.device_mesh)
+    placements: list[Placement] = []
+    orders: dict[int, list[int]] = {}
+    # From the right: a strided shard counts the parts that the axes after it have made first.
+    for axis, theirs in reversed(list(enumerate(tensor.placements))):
+        factor = internals.split_factor(theirs)
+        if factor is None:
+            if not (theirs.is_replicate() or theirs.is_partial()):
+                raise UsageError(f"Tensor {name!r} has the placement {theirs}, which is unknown.")
+            placements.insert(0, Replicate() if theirs.is_replicate() else Partial())
+            continue
+        dim = theirs.dim % tensor.ndim
+        order = orders.setdefault(dim, [])
+        made = list(itertools.accumulate((mesh.shape[a] for a in order), operator.mul, initial=1))
+        segments = None if factor in made else _chunks(tensor.shape[dim], factor)
+        order.insert(made.index(factor) if factor in made else 0, axis)
+        placements.insert(0, Shard(dim, segments))
+    split_order = [
+        orders[each.dim].pop(0) if isinstance(each, Shard) else axis
+        for axis, each in enumerate(placements)
+    ]
+    return TensorSpec(tensor.shape, tensor.dtype, mesh, placements, name, split_order=split_order)
+
+
+def _mesh(device_mesh: Any) -> Mesh:
+    if device_mesh not in _meshes:  # Listing a large mesh for every tensor would be slow.
+        _meshes[device_mesh] = Mesh.from_ranks(device_mesh.mesh.numpy(), device_mesh.mesh_dim_names)
+    return _meshes[device_mesh]
+
+
+def _chunks(size: int, parts: int) -> list[int]:
+    chunk = math.ceil(size / parts)
+    return [len(range(size)[part * chunk : (part + 1) * chunk]) for part in range(parts)]
