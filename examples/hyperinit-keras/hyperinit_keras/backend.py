@@ -1,12 +1,11 @@
 """Describes a Keras model's weights to hyperinit, and installs their values."""
 
 import random
-from types import SimpleNamespace
 
 import keras
 
 from hyperinit.plugins import Backend, BackendError, TensorInfo, Unknown
-from hyperinit_keras.deferring import blocks
+from hyperinit_keras.deferring import block_on
 
 ASSIGNED = "was assigned to while deferred. Use an initialiser, or assign after materialize."
 
@@ -19,8 +18,7 @@ class KerasBackend(Backend):
             raise BackendError("it needs Keras to run on PyTorch. Set KERAS_BACKEND=torch.")
 
     def init_on_device(self, device, include_buffers):
-        block = SimpleNamespace(include_buffers=include_buffers)
-        return blocks.enter(block if device == "meta" else None)
+        return block_on(device, include_buffers)
 
     def describe(self, model, prefix=""):
         parameters, buffers = model._trainable_variables, model._non_trainable_variables

@@ -1,11 +1,24 @@
 """While a block is open, Keras makes weights on PyTorch's meta device, each with a recipe."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
+import torch
 from keras import Layer, device, initializers
+from keras.src.backend.common.global_state import GLOBAL_STATE_TRACKER as thread_state
 
+from hyperinit import init_on_device
 from hyperinit.plugins import Blocks, patched
 from hyperinit_keras.recipes import recipe_of
+
+CPU = torch.device("cpu")  # Keras is given this very object, so that its calls can be told apart.
+
+
+class KerasTensorsStayReal(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        by_keras = kwargs and kwargs.get("device") is CPU
+        with init_on_device("cpu", backend="torch") if by_keras else nullcontext():
+            return function(*args, **(kwargs or {}))
 
 
 @contextmanager
@@ -33,3 +46,10 @@ def patches():
 
 
 blocks = Blocks(patches)
+
+
+@contextmanager
+def block_on(place, include_buffers):
+    block = SimpleNamespace(include_buffers=include_buffers) if place == "meta" else None
+    with blocks.enter(block), patched(thread_state, "torch_device", CPU), KerasTensorsStayReal():
+        yield

@@ -47,6 +47,15 @@ def test_one_block_defers_models_of_both_frameworks():
         assert hyperinit.materialize(model, seed=0)(inputs).isfinite().all()
 
 
+def test_other_tensors_are_real_and_right_though_pytorchs_block_was_open_too():
+    with hyperinit.init_empty_weights():
+        layer = keras.Layer()
+        layer.table = keras.ops.ones((512, 512)) * 2
+        layer.counts = keras.Variable("ones", (512, 512), trainable=False)
+    for tensor, value in [(layer.table, 2), (layer.counts.value, 1)]:
+        assert (tensor == value).all()
+
+
 def test_weights_are_named_by_structure():
     with hyperinit.init_empty_weights():
         model = keras.Sequential([keras.Input((2,)), layers.Dense(2), layers.Dense(2)])
