@@ -87,7 +87,8 @@ def test_links_lead_to_files(page):
 def test_the_tutorial_shows_the_example_plugin_as_it_is():
     shown = [code for _, code in blocks(ROOT / "docs" / "plugins.md", "(?:py|toml)")]
     modules = [path.read_text() for path in PLUGIN.glob("hyperinit_keras/*.py")]
-    others = [path.read_text() for path in (PLUGIN / "pyproject.toml", *PLUGIN.glob("tests/*.py"))]
+    tests = [*PLUGIN.glob("tests/*.py"), ROOT / "tests" / "plugins" / "test_formats.py"]
+    others = [path.read_text() for path in (PLUGIN / "pyproject.toml", *tests)]
     assert [code for code in modules if code not in shown] == []
     assert [code for code in shown if not any(code in file for file in modules + others)] == []
 
