@@ -15,7 +15,7 @@ FRAMEWORKS := torch mindspore paddle
 BACKENDS := torch none mindspore paddle all
 
 # Python compiles the few modules that are imported, so pip need not compile them all.
-INSTALL := -m pip install --quiet --no-compile --disable-pip-version-check
+INSTALL := -m pip install -qq --no-compile --disable-pip-version-check
 PARALLEL := --no-print-directory --jobs=$(JOBS) $(if $(filter output-sync,$(.FEATURES)),--output-sync)
 
 ifneq ($(filter-out $(BACKENDS),$(BACKEND)),)
