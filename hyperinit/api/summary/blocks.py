@@ -34,7 +34,7 @@ def drawn_dims(spec: TensorSpec) -> list[int]:
 
 def bands(spec: TensorSpec, dim: int) -> list[Band | int]:
     """A dimension's bands in order. A number stands for so many that are left out."""
-    runs = np.array(shares.held_runs(spec, dim))  # [run, start or stop, *mesh]
+    runs: Array = np.array(shares.held_runs(spec, dim))  # [run, start or stop, *mesh]
     starts, stops = runs[:, 0], runs[:, 1]
     filled = np.flatnonzero(starts < stops)
     order = filled[np.argsort(starts.flat[filled])]

@@ -122,7 +122,7 @@ def _folded(rows: list[Row]) -> list[Row]:
         names = tuple(map(folding.name_pattern, row.names + row.ties))
         return names, row.kind, row.layout, folding.recipe_pattern(row.recipe), *row.concerns
 
-    folded = []
+    folded: list[Row] = []
     for alike in _grouped(rows, likeness):
         variants = _grouped(alike, lambda row: row.recipe)
         folded += map(_merged, variants if len(variants) <= _SEPARATE_RECIPES else [alike])

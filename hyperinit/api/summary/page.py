@@ -144,7 +144,7 @@ def _grid(layout: Layout, dims: list[int]) -> str:
     assert layout.spec.mesh
     ranks = shares.rank_grid(layout.spec.mesh)
     *upright, across = (blocks.bands(layout.spec, dim) for dim in dims)
-    down = upright[0] if upright else [Band(range(1), {})]
+    down: list[Band | int] = upright[0] if upright else [Band(range(1), {})]
 
     def block(*crossing: Band | int) -> str:
         bands = [band for band in crossing if isinstance(band, Band)]

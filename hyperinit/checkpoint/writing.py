@@ -1,0 +1,101 @@
+"""Writes safetensors a slab at a time. The format's own library needs each tensor in memory."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from hyperinit.checkpoint.formats.safetensors import DTYPES, SAVED_BY_KEY
+from hyperinit.core import boxes
+from hyperinit.core.errors import UsageError, listing
+from hyperinit.core.sources import Context, Source
+
+Tensors: TypeAlias = Mapping[str, Source]
+
+INDEX = "model.safetensors.index.json"
+
+_CODES = {name: code for code, name in DTYPES.items()}
+_SLAB_BYTES = 16 << 20
+_MAX_HEADER_BYTES = 100_000_000  # The safetensors library reads no more.
+
+
+def nbytes(source: Source) -> int:
+    return math.prod(source.shape) * source.dtype.itemsize
+
+
+def is_weights_file(name: str) -> bool:
+    """Whether `shards` or `write_index` might have given a file this name."""
+    return name == INDEX or bool(re.fullmatch(r"model(-\d{5,}-of-\d{5,})?\.safetensors", name))
+
+
+def refuse_unwritable(tensors: Tensors) -> None:
+    if odd := {name: s.dtype.name for name, s in tensors.items() if s.dtype.name not in _CODES}:
+        raise UsageError(
+            f"safetensors has no {' or '.join(sorted(set(odd.values())))}, which {listing(odd)} "
+            "would need. Save the checkpoint again with another dtype for that."
+        )
+    if names := [n for n in tensors if n == "__metadata__" or re.search("[\ud800-\udfff]", n)]:
+        raise UsageError(f"safetensors cannot name a tensor {listing(names)}. Rename it.")
+
+
+def shards(tensors: Tensors, limit: int) -> dict[str, Tensors]:
+    """Deal tensors out to files, in order. One that exceeds the limit gets a file of its own."""
+    groups: list[dict[str, Source]] = [{}]
+    filled = 0
+    for name, source in tensors.items():
+        if groups[-1] and filled + nbytes(source) > limit:
+            groups.append({})
+            filled = 0
+        groups[-1][name] = source
+        filled += nbytes(source)
+    if len(groups) == 1:
+        return {"model.safetensors": groups[0]}
+    return {
+        f"model-{number:05}-of-{len(groups):05}.safetensors": group
+        for number, group in enumerate(groups, 1)
+    }
+
+
+def write_file(
+    path: Path, tensors: Tensors, saved_by: str | None, advance: Callable[[int], None]
+) -> None:
+    # With the widest elements first, every tensor is aligned, although none may be padded.
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    with open(path, "xb") as file:
+        file.write(_header(ordered, saved_by))
+        for source in ordered.values():
+            for box in boxes.slabs(source.shape, _SLAB_BYTES // source.dtype.itemsize):
+                values = source.compute(Context(), box)
+                advance(file.write(values.reshape(-1).view(np.uint8).data))
+
+
+def _header(tensors: Tensors, saved_by: str | None) -> bytes:
+    # transformers accepts only a few values of "format", so the framework has a key of its own.
+    metadata = {"format": "pt", SAVED_BY_KEY: saved_by or "unknown"}
+    header: dict[str, object] = {"__metadata__": metadata}
+    end = 0
+    for name, source in tensors.items():
+        start, end = end, end + nbytes(source)
+        code = _CODES[source.dtype.name]
+        header[name] = {"dtype": code, "shape": source.shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER_BYTES:
+        raise UsageError(f"{len(tensors)} tensors are too many for one file. Use smaller shards.")
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_index(folder: Path, files: Mapping[str, Tensors]) -> None:
+    index = {
+        "metadata": {
+            "total_size": sum(nbytes(s) for each in files.values() for s in each.values())
+        },
+        "weight_map": {name: file for file, tensors in files.items() for name in tensors},
+    }
+    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")

@@ -1,0 +1,72 @@
+"""``convert --dtype``: which tensors are cast, and what the cast loses."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from hyperinit.core.boxes import Box
+from hyperinit.core.dtypes import Array, DType, is_floating
+from hyperinit.core.errors import listing, warn
+from hyperinit.core.sources import Context, Source
+
+# What FP8, GPTQ, AWQ, bitsandbytes, compressed-tensors and MLX keep beside quantised weights.
+_SCALE = re.compile(r"scale|absmax|quant_map|zero_?point|zeros$|biases$|\bSCB$")
+
+
+class _Converted(Source):
+    """A stored tensor in another dtype, which notices finite values that become infinite."""
+
+    def __init__(self, base: Source, dtype: DType) -> None:
+        super().__init__(base.shape, dtype, base)
+        self.base = base
+        self.narrows = not np.can_cast(base.dtype, dtype)
+        self.overflowed = False
+
+    def fill(self, box: Box, out: Array, context: Context) -> None:
+        self.base.fill(box, out, context)
+        if self.narrows and not self.overflowed and _has_non_finite(out):
+            with np.errstate(invalid="ignore"):
+                finite = np.isfinite(self.base.compute(context, box))
+                self.overflowed = bool(np.any(np.isinf(out) & finite))
+
+
+def _has_non_finite(values: Array) -> bool:
+    """By the bits, since NumPy is slow to test 16-bit floats."""
+    unsigned = np.dtype(f"u{values.itemsize}")
+    infinity = np.array(np.inf, values.dtype).view(unsigned)
+    return bool((values.view(unsigned) & infinity).max() == infinity)
+
+
+def cast_floats(sources: Mapping[str, Source], dtype: DType) -> dict[str, Source]:
+    """Cast floating tensors, except float8 and the scales of quantised weights."""
+    floats = {n: s for n, s in sources.items() if is_floating(s.dtype) and s.dtype != dtype}
+    quantised = any(map(_may_be_quantised, sources.values()))
+    kept = {
+        name: source
+        for name, source in floats.items()
+        if source.dtype.itemsize == 1 or (quantised and _SCALE.search(name))
+    }
+    if kept:
+        warn(
+            f"Not cast to {dtype.name}, as they look like quantised weights or their scales: "
+            f"{listing(kept, 4)}."
+        )
+    return {**sources, **{name: _Converted(s, dtype) for name, s in floats.items()}, **kept}
+
+
+def _may_be_quantised(source: Source) -> bool:
+    if is_floating(source.dtype):
+        return source.dtype.itemsize == 1
+    return source.dtype.kind in "iu" and source.dtype.itemsize < 8 and len(source.shape) > 0
+
+
+def warn_of_overflow(sources: Mapping[str, Source]) -> None:
+    """Once all of the sources have been read."""
+    if lost := [n for n, s in sources.items() if isinstance(s, _Converted) and s.overflowed]:
+        warn(
+            f"Values of {listing(lost)} are too large for {sources[lost[0]].dtype.name}, and "
+            "became infinite. Unless those are masks, convert again with a wider --dtype."
+        )

@@ -1,0 +1,85 @@
+"""The options with which commands open checkpoints, and the tensors that they then work on."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from hyperinit.api.opening import open_checkpoint
+from hyperinit.api.summary.text import counted
+from hyperinit.checkpoint.contents import Contents, contents_of, weights_of
+from hyperinit.checkpoint.ranges import unreadable_in
+from hyperinit.checkpoint.stored import StoredTensor, saver_of, source_of
+from hyperinit.core.errors import CheckpointError, listing, warn
+from hyperinit.core.sources import Source
+
+CHECKPOINT = "a file, a folder, hf://org/name or a URL"
+
+
+def add_split(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--split",
+        metavar="PATTERN=DIM",
+        type=_split_rule,
+        action="append",
+        default=[],
+        help="for tensor-parallel files with other names than Llama's: the dimension along which "
+        "matching tensors were split, or 'none' for copies. Repeat it; the first match wins",
+    )
+
+
+def add_all(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--all",
+        action="store_true",
+        help="take all tensors of a training checkpoint, by their full names, not just the weights",
+    )
+
+
+def _split_rule(text: str) -> tuple[str, int | None]:
+    pattern, _, dim = text.rpartition("=")
+    if not pattern or not (dim.lower() == "none" or dim.removeprefix("-").isdecimal()):
+        raise argparse.ArgumentTypeError(f"expected '*.wo.weight=1' or '*.bias=none', not {text!r}")
+    return pattern, None if dim.lower() == "none" else int(dim)
+
+
+def split_of(arguments: argparse.Namespace) -> dict[str, int | None]:
+    split: dict[str, int | None] = {}
+    for pattern, dim in arguments.split:
+        split.setdefault(pattern, dim)
+    return split
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The tensors of a checkpoint that `convert` or `diff` is to read."""
+
+    contents: Contents
+    sources: Mapping[str, Source]
+    left_out: list[str]
+    saved_by: str | None
+
+
+def select(path: str, arguments: argparse.Namespace) -> Selection:
+    checkpoint = open_checkpoint(path, split=split_of(arguments))
+    tensors = dict(checkpoint) if arguments.all else weights_of(checkpoint)
+    if not tensors:
+        raise CheckpointError(f"{path} holds no tensors. Give the path of the weights.")
+    sources = {name: source_of(tensor) for name, tensor in tensors.items()}
+    for name, source in sources.items():
+        if unreadable := unreadable_in(source):
+            raise CheckpointError(f"{name!r} {unreadable.reason}")
+    taken = set(map(id, tensors.values()))
+    left_out = [name for name, tensor in checkpoint.items() if id(tensor) not in taken]
+    if left_out:
+        warn(
+            f"Left out {counted(len(left_out), 'tensor')} that {path} holds beside the weights: "
+            f"{listing(left_out, 3)}. Pass --all to take everything."
+        )
+    return Selection(contents_of(checkpoint), sources, left_out, common_saver(tensors.values()))
+
+
+def common_saver(tensors: Iterable[StoredTensor]) -> str | None:
+    savers = set(map(saver_of, tensors))
+    return savers.pop() if len(savers) == 1 else None
