@@ -16,6 +16,8 @@ BACKENDS := torch none mindspore paddle all
 
 # Python compiles the few modules that are imported, so pip need not compile them all.
 INSTALL := -m pip install -qq --no-compile --disable-pip-version-check
+unexport PYTHONDONTWRITEBYTECODE
+
 PARALLEL := --no-print-directory --jobs=$(JOBS) $(if $(filter output-sync,$(.FEATURES)),--output-sync)
 
 ifneq ($(filter-out $(BACKENDS),$(BACKEND)),)
