@@ -38,11 +38,11 @@ zoo: .venv-torch/ready
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
-lint: .venv-none/ready
-	.venv-none/bin/ruff check
-	.venv-none/bin/ruff format --check
-	.venv-none/bin/mypy
-	.venv-none/bin/lint-imports
+lint: .venv-lint/ready
+	.venv-lint/bin/ruff check
+	.venv-lint/bin/ruff format --check
+	.venv-lint/bin/mypy
+	.venv-lint/bin/lint-imports
 
 test:
 ifdef BACKEND
@@ -79,7 +79,7 @@ define extend
 	.venv-$1/bin/python $(INSTALL) --group $1
 endef
 
-$(FRAMEWORKS:%=.venv-%/ready): .venv-%/ready: pyproject.toml | .venv-none/ready
+$(FRAMEWORKS:%=.venv-%/ready) .venv-lint/ready: .venv-%/ready: pyproject.toml | .venv-none/ready
 	$(call extend,$*,none)
 	@touch $@
 
