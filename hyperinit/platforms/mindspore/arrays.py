@@ -1,0 +1,51 @@
+"""Carries values, dtypes and device names between MindSpore and NumPy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mindspore
+import numpy as np
+from mindspore import Tensor
+
+from hyperinit.core.devices import neutral_device
+from hyperinit.core.dtypes import BFLOAT16, Array, DType
+from hyperinit.platforms.mindspore import internals
+from hyperinit.plugins import UsageError, as_dtype
+
+_TARGETS = {"cpu": "CPU", "gpu": "GPU", "npu": "Ascend"}
+
+
+def numpy_dtype(dtype: Any) -> DType:
+    return as_dtype(internals.dtype_with_id(dtype) if isinstance(dtype, int) else dtype)
+
+
+def mindspore_dtype(dtype: DType) -> Any:
+    if dtype.kind not in "biufc" and dtype != BFLOAT16:
+        raise UsageError(f"MindSpore cannot hold {dtype} here. Use bfloat16 or a NumPy type.")
+    return mindspore.bool_ if dtype.kind == "b" else getattr(mindspore, dtype.name)
+
+
+def to_array(tensor: Any) -> Array:
+    """A real tensor's values. The array may share its memory."""
+    if tensor.dtype == mindspore.bfloat16:  # With NumPy 2, asnumpy() raises.
+        return np.frombuffer(tensor.contiguous().get_bytes(), BFLOAT16).reshape(tensor.shape)
+    array: Array = tensor.asnumpy()
+    return array
+
+
+def to_tensor(array: Array, device: str = "cpu") -> Any:
+    """A tensor that, on the CPU, shares a writable array's memory."""
+    mindspore_dtype(array.dtype)
+    return moved(Tensor.from_numpy(array), device)
+
+
+def moved(tensor: Any, device: str) -> Any:
+    target = _TARGETS[device.partition(":")[0]]
+    return tensor if tensor.device.startswith(target) else tensor.move_to(target)
+
+
+def process_device() -> str:
+    """A process of MindSpore has one device beside the CPU at most."""
+    target, index = mindspore.get_current_device()
+    return "cpu" if target == "meta" else neutral_device(f"{target}:{index}")

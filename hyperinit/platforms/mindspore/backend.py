@@ -1,0 +1,53 @@
+"""The adapter's face towards the core."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from mindspore import Parameter, Tensor, nn
+
+from hyperinit import TensorSpec
+from hyperinit.core.dtypes import Array
+from hyperinit.platforms.mindspore import arrays, blocks, layouts, ledger, tensors
+from hyperinit.platforms.mindspore.current import suspended
+from hyperinit.plugins import Backend, TensorInfo
+
+
+class MindSporeBackend(Backend):
+    types = (nn.Cell, Parameter, Tensor)
+
+    def init_on_device(self, device: str, include_buffers: bool) -> AbstractContextManager[object]:
+        return blocks.init_on_device(device, include_buffers)
+
+    def describe(self, model: Any) -> Iterable[TensorInfo]:
+        return tensors.describe(model)
+
+    def install(self, info: TensorInfo, values: Any, device: str) -> None:
+        tensors.install(info, values, device)
+
+    def read(self, tensor: Any) -> Array:
+        with suspended():
+            return arrays.to_array(tensor)
+
+    def write(self, tensor: Any, values: Array) -> None:
+        tensors.write(tensor, values)
+
+    def finish(self, model: Any) -> None:
+        tensors.join_twins(model)
+
+    def spec_of(self, tensor: Any) -> TensorSpec:
+        return layouts.spec_of(tensor, tensor.shape)
+
+    def devices(self) -> Sequence[str]:
+        return list(dict.fromkeys(["cpu", arrays.process_device()]))
+
+    def default_device(self) -> str:
+        return arrays.process_device()
+
+    def seed(self) -> int:
+        return ledger.take_seed()
+
+    def rank(self) -> int | None:
+        return layouts.process_rank()

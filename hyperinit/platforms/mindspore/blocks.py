@@ -1,0 +1,290 @@
+"""The block: what is replaced in MindSpore while one is open.
+
+Deferred tensors look after themselves. The patches catch their creation, and their meeting with
+real tensors. Each takes the original first, and calls it in a thread that has no block.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from mindspore import Parameter, Tensor, nn
+
+from hyperinit.core.dtypes import FLOAT32
+from hyperinit.core.stream import Distribution
+from hyperinit.platforms.mindspore import deferred, internals, operators, replays
+from hyperinit.platforms.mindspore.arrays import mindspore_dtype, moved, numpy_dtype
+from hyperinit.platforms.mindspore.current import BLOCKS, Block, Notes, recording
+from hyperinit.platforms.mindspore.ledger import (
+    Record,
+    pending_recipe,
+    recipe_of,
+    record_of,
+    weight_recipe_of,
+)
+from hyperinit.platforms.mindspore.settling import settle
+from hyperinit.platforms.mindspore.tensors import is_running_statistic
+from hyperinit.plugins import Draw, Normal, Uniform, Unwritten, as_dtype, patched
+
+Function = Callable[..., Any]
+
+_STANDARD_NORMAL, _UNIT = Normal(0.0, 1.0), Uniform(0.0, 1.0)
+_DRAWING_PRIMITIVES: dict[str, Distribution] = {
+    "StandardNormal": _STANDARD_NORMAL,
+    "UniformReal": _UNIT,
+}
+# A real tensor's own methods fail to hand a deferred argument to its class.
+_COMBINING = (
+    *("add", "sub", "mul", "div", "matmul", "maximum", "minimum", "masked_fill", "where"),
+    *("__add__", "__sub__", "__mul__", "__truediv__"),
+    *("__iadd__", "__isub__", "__imul__", "__itruediv__"),
+)
+_WRITING = ("copy_", "add_", "sub_", "mul_", "div_", "__setitem__")
+
+
+@contextmanager
+def init_on_device(device: str, include_buffers: bool) -> Iterator[None]:
+    outer = recording()
+    notes = outer.notes if outer else Notes()
+    with BLOCKS.enter(Block(device, include_buffers, notes)):
+        yield
+        if device == "meta" and not outer:
+            settle(notes)
+
+
+@contextmanager
+def patches() -> Iterator[None]:
+    with ExitStack() as stack:
+
+        def wrap(owner: Any, name: str, patch: Function, when: Function = recording) -> None:
+            original = getattr(owner, name)
+
+            @functools.wraps(original)
+            def either(*args: Any, **kwargs: Any) -> Any:
+                return patch(original, *args, **kwargs) if when() else original(*args, **kwargs)
+
+            static = isinstance(vars(owner).get(name), staticmethod)
+            stack.enter_context(patched(owner, name, staticmethod(either) if static else either))
+
+        wrap(*internals.PARAMETER_ARGUMENTS, _parameter_arguments)
+        wrap(Parameter, "__init__", _init_parameter, lambda: BLOCKS.current)
+        wrap(Tensor, "__init__", _init_tensor)
+        wrap(Tensor, "init_data", _init_data)
+        wrap(Tensor, "asnumpy", _asnumpy)
+        wrap(Tensor, "assign_value", _assign_value)
+        for name in _COMBINING:
+            wrap(Tensor, name, functools.partial(_combine, name))
+        for name in _WRITING:
+            wrap(Tensor, name, _write_real)
+        for name in ("normal_", "uniform_"):
+            wrap(Tensor, name, functools.partial(_draw_in_place, name))
+        wrap(nn.Cell, "__init__", _note_cell)
+        wrap(nn.Cell, "__setstate__", _note_cell)
+        wrap(nn.Cell, "insert_param_to_cell", _insert_parameter)
+        wrap(nn.Cell, "register_buffer", _register_buffer, lambda: BLOCKS.current)
+        wrap(nn.Embedding, "__init__", _init_embedding)
+        wrap(*internals.RUN_OPERATOR, _run_primitive)
+        wrap(*internals.EMPTY, _empty)
+        wrap(internals.RANDN, "__call__", functools.partial(_mint_draw, _STANDARD_NORMAL))
+        wrap(internals.RAND, "__call__", functools.partial(_mint_draw, _UNIT))
+        wrap(internals.NORMAL, "__call__", _mint_normal)
+        for module in internals.RECURRENT_MODULES:
+            stack.enter_context(patched(module, "np", _RecordingNumPy()))
+        yield
+
+
+def _block() -> Block:
+    assert BLOCKS.current
+    return BLOCKS.current
+
+
+def _parameter_arguments(original: Function, data: Any, *options: Any) -> Any:
+    if not isinstance(data, Tensor):
+        return original(data, *options)
+    return Tensor, None, data.dtype, data.shape, deferred.REFUSAL
+
+
+def _init_parameter(
+    original: Function, parameter: Any, default_input: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(parameter, default_input, *args, **kwargs)
+    if internals.has_layout_hooks(parameter):
+        return
+    if recording():
+        source = default_input if isinstance(default_input, Tensor) else parameter
+        deferred.defer(parameter, Record.of(weight_recipe_of(source)))
+    elif pending_recipe(parameter) is None:
+        _move(parameter)
+
+
+def _move(tensor: Any) -> None:
+    if (there := moved(tensor, _block().device)) is not tensor:
+        internals.set_memory(tensor, there)
+
+
+def _init_tensor(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> None:
+    record = record_of(args[0] if args else kwargs.get("input_data"))
+    if record is None:
+        original(tensor, *args, **kwargs)
+        return
+    dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
+    recipe = record.recipe
+    original(tensor, shape=recipe.shape, dtype=mindspore_dtype(recipe.dtype))
+    same = dtype is None or as_dtype(dtype) == recipe.dtype
+    deferred.defer(tensor, record.view() if same else record.converted(dtype))
+
+
+def _init_data(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if not tensor.has_init or args or kwargs:
+        return original(tensor, *args, **kwargs)
+    return deferred.defer(tensor, Record.of(recipe_of(tensor)))
+
+
+def _asnumpy(original: Function, tensor: Any) -> Any:
+    if tensor.has_init:
+        return deferred.defer(tensor, Record.of(recipe_of(tensor))).asnumpy()
+    return original(tensor)
+
+
+def _assign_value(original: Function, tensor: Any, value: Any) -> Any:
+    record = record_of(value)
+    if record is None:
+        return original(tensor, value)
+    deferred.defer(tensor, record.view())
+    if not record.recipe.random:  # It was real, and need not wait.
+        deferred.realize(tensor)
+    return tensor
+
+
+def _combine(name: str, original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if not record_of(tensor) and replays.holds_deferred((args, kwargs)):
+        tensor = deferred.new_tensor(Record.of(recipe_of(tensor)))
+        name = name.replace("__i", "__")  # The name on the left is bound to the result.
+        return getattr(tensor, name)(*args, **kwargs)
+    return original(tensor, *args, **kwargs)
+
+
+def _write_real(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if not record_of(tensor) and replays.holds_deferred((args, kwargs)):
+        return replays.run_now(original, (tensor, *args), kwargs)
+    return original(tensor, *args, **kwargs)
+
+
+def _draw_in_place(name: str, original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if not record_of(tensor):
+        operators.warn_of_fixed_draw(name)
+    return original(tensor, *args, **kwargs)
+
+
+def _note_cell(original: Function, cell: Any, *args: Any, **kwargs: Any) -> None:
+    original(cell, *args, **kwargs)
+    _block().notes.cells[id(cell)] = cell
+
+
+def _insert_parameter(
+    original: Function, cell: Any, param_name: str, param: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(cell, param_name, param, *args, **kwargs)
+    record = record_of(param)
+    wanted_real = is_running_statistic(param_name, param) and not _block().include_buffers
+    if record and wanted_real and not record.recipe.random:
+        deferred.realize(param)
+
+
+def _register_buffer(
+    original: Function, cell: Any, name: str, tensor: Any, *args: Any, **kwargs: Any
+) -> None:
+    block = _block()
+    if block.include_buffers and isinstance(tensor, Tensor):
+        if block.device == "meta":
+            tensor = _deferred_buffer(tensor, block.notes)
+        elif pending_recipe(tensor) is None:
+            tensor = moved(tensor, block.device)
+    original(cell, name, tensor, *args, **kwargs)
+
+
+def _deferred_buffer(tensor: Any, notes: Notes) -> Any:
+    if not record_of(tensor):  # A stand-in, since others may hold the real one.
+        if id(tensor) not in notes.buffers:
+            notes.buffers[id(tensor)] = tensor, deferred.new_tensor(Record.of(recipe_of(tensor)))
+        tensor = notes.buffers[id(tensor)][1]
+    if record := record_of(tensor):
+        record.storage.holder = record.storage.holder or weakref.ref(tensor)
+    return tensor
+
+
+def _init_embedding(original: Function, cell: Any, *args: Any, **kwargs: Any) -> None:
+    """MindSpore zeroes the padding row in a NumPy copy of the whole table."""
+    row = args[5] if len(args) > 5 else kwargs.pop("padding_idx", None)
+    original(cell, *args[:5], **kwargs)
+    table = cell.embedding_table
+    if row is not None:
+        if type(row) is not int or not 0 <= row < cell.vocab_size:
+            original(cell, *args[:5], **kwargs, padding_idx=row)  # It raises.
+        cell.padding_idx = row
+        table[row] = 0
+    alias = Record.of(recipe_of(table))
+    alias.twin = "embedding_table"
+    cell.init_tensor = deferred.new_tensor(alias)
+
+
+def _run_primitive(original: Function, primitive: Any, name: str, args: Any) -> Any:
+    if name in _DRAWING_PRIMITIVES:
+        return _drawn(args[0], FLOAT32, _DRAWING_PRIMITIVES[name])
+    if replays.holds_deferred(args):  # MindSpore would miss those that are in a list.
+        return deferred.operate(name, original, (primitive, name, args), {})
+    if operators.is_random(name, primitive):
+        operators.warn_of_fixed_draw(name)
+    return original(primitive, name, args)
+
+
+def _drawn(shape: Any, dtype: object, distribution: Distribution) -> Any:
+    return deferred.new_tensor(Record.of(Draw(_sizes(shape), dtype, distribution)))
+
+
+def _sizes(shape: Any) -> tuple[int, ...]:
+    return (shape,) if isinstance(shape, int) else tuple(map(int, shape))
+
+
+def _empty(original: Function, *sizes: Any, dtype: Any = None, **options: Any) -> Any:
+    if not sizes or options.get("device") not in (None, "meta"):
+        return original(*sizes, dtype=dtype, **options)
+    shape = _sizes(sizes[0] if len(sizes) == 1 else sizes)
+    return deferred.new_tensor(Record.of(Unwritten(shape, numpy_dtype(dtype or FLOAT32))))
+
+
+def _mint_draw(
+    distribution: Distribution,
+    original: Function,
+    primitive: Any,
+    shape: Any,
+    seed: Any,
+    offset: Any,
+    dtype: Any = None,
+    device: Any = None,
+) -> Any:
+    return _drawn(shape, dtype or FLOAT32, distribution)
+
+
+def _mint_normal(
+    original: Function, primitive: Any, mean: Any, std: Any, size: Any, *_: Any
+) -> Any:
+    return _drawn(size, FLOAT32, Normal(float(mean), float(std)))
+
+
+class _RecordingNumPy:
+    """NumPy as the recurrent layers see it. They use ``np.random`` and ``np.float32`` only."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self if name == "random" and recording() else getattr(np, name)
+
+    def uniform(self, low: float, high: float, size: Any) -> Any:
+        return _drawn(size, FLOAT32, Uniform(low, high))
+
+    def randn(self, *shape: int) -> Any:
+        return _drawn(shape, FLOAT32, _STANDARD_NORMAL)

@@ -1,0 +1,58 @@
+"""The block that a thread is in."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from hyperinit.plugins import Blocks
+
+
+def numpy_position() -> tuple[Any, ...]:
+    """Something that changes whenever NumPy's global generator is used."""
+    state: Any = np.random.get_state(legacy=False)
+    return tuple(np.asarray(part).tobytes() for part in state["state"].values())
+
+
+@dataclass
+class Notes:
+    """What nested deferring blocks collect, for when the outermost of them ends."""
+
+    # Both by id, since tensors compare by value.
+    cells: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
+    tensors: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
+    # A real buffer and its deferred stand-in, so that registering it twice makes a tie.
+    buffers: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    lenders: list[Any] = field(default_factory=list)
+    numpy_at_entry: tuple[Any, ...] | None = field(default_factory=numpy_position)
+
+
+@dataclass
+class Block:
+    device: str
+    include_buffers: bool
+    notes: Notes
+
+
+def _patches() -> AbstractContextManager[object]:
+    from hyperinit.platforms.mindspore.blocks import patches
+
+    return patches()
+
+
+BLOCKS: Blocks[Block] = Blocks(_patches)
+
+
+def recording() -> Block | None:
+    """This thread's block, if it defers."""
+    block = BLOCKS.current
+    return block if block and block.device == "meta" else None
+
+
+def suspended() -> AbstractContextManager[object]:
+    """Lets MindSpore do real work, whatever block is open."""
+    return BLOCKS.enter(None) if BLOCKS.current else nullcontext()

@@ -1,0 +1,133 @@
+"""Every private name of MindSpore that the adapter relies on."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import mindspore
+from mindspore import Parameter, Tensor
+from mindspore._c_expression import TensorPy
+from mindspore.common import initializer as _initializers
+from mindspore.common import seed as _seeds
+from mindspore.mint.nn.layer.normalization import _NormBase
+from mindspore.nn.layer.normalization import _BatchNorm, _InstanceNorm
+from mindspore.ops import auto_generate as _operators
+
+from hyperinit.plugins import patched
+
+fans = _initializers._calculate_fan_in_and_fan_out
+fan = _initializers._calculate_correct_fan
+gain = _initializers._calculate_gain
+
+BATCH_NORMS = (_BatchNorm, _NormBase)
+INSTANCE_NORMS = (_InstanceNorm,)
+
+# What a block replaces, as owner and name.
+PARAMETER_ARGUMENTS = (Parameter, "_get_parameter_new_args")
+RUN_OPERATOR = (importlib.import_module("mindspore.ops.primitive"), "_run_op")
+EMPTY = (importlib.import_module("mindspore.ops.functional_overload"), "_empty_instance")
+RANDN, RAND, NORMAL = _operators.Randn, _operators.RandExt, _operators.NormalFloatFloat
+# These draw their weights from NumPy, which they know as ``np``.
+RECURRENT_MODULES = [
+    importlib.import_module(f"mindspore.nn.layer.{name}") for name in ("rnns", "rnn_cells")
+]
+
+_WRAPPER_MODULES = ("mindspore.nn.wrap.", "mindspore.parallel.", "mindspore.train.amp")
+_WRAPPED = ("network", "_network", "_backbone")
+_REGISTRIES = ("_params", "_buffers", "_cells", "_params_list", "_primitives")
+
+
+class TensorHooks:
+    """Leads MindSpore's private ways into a tensor to methods that a subclass defines.
+
+    An operator that is given a tensor with ``__fallback__`` calls that instead of running.
+    """
+
+    __slots__ = ()
+
+    def __fallback__(self: Any, function: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._hyperinit_operate(function.name, function, args, kwargs or {})
+
+    def _item(self: Any) -> Any:
+        return self._hyperinit_values().item()
+
+    def _tolist(self: Any) -> Any:
+        return self._hyperinit_values().tolist()
+
+    def assign_value_cpp(self: Any, value: Any) -> None:
+        self.assign_value(value)
+
+    def _update_data(self: Any, value: Any) -> None:
+        self.assign_value(value)
+
+
+def set_memory(tensor: Any, source: Any) -> None:
+    """Give a tensor another's shape, dtype and memory, past every override."""
+    TensorPy.assign_value_cpp(tensor, source)
+
+
+def fill_method(initializer: type) -> tuple[Any, Any]:
+    """The code that decides what an ``Initializer`` class writes."""
+    return initializer.__call__, initializer._initialize  # type: ignore[attr-defined]
+
+
+def parameters(cell: Any) -> Mapping[str, Any]:
+    """A cell's own parameters, with the ties that its public methods leave out."""
+    return vars(cell).get("_params") or {}
+
+
+def buffers(cell: Any) -> Mapping[str, Any]:
+    return vars(cell).get("_buffers") or {}
+
+
+def children(cell: Any) -> Mapping[str, Any]:
+    return vars(cell).get("_cells") or {}
+
+
+def attributes(cell: Any) -> Iterator[tuple[str, Any]]:
+    """All else that a cell holds."""
+    return ((name, value) for name, value in vars(cell).items() if name not in _REGISTRIES)
+
+
+def is_persistent(cell: Any, buffer: str) -> bool:
+    return buffer not in cell._non_persistent_buffers_set
+
+
+def is_wrapped(cell: Any, child: str) -> bool:
+    """Whether a child is the model inside one of MindSpore's wrappers."""
+    return child in _WRAPPED and any(
+        base.__module__.startswith(_WRAPPER_MODULES) for base in type(cell).__mro__
+    )
+
+
+def dtype_with_id(number: int) -> Any:
+    """Operators pass a dtype as its number."""
+    from mindspore._c_expression.typing import type_id_to_type
+
+    return type_id_to_type(number)
+
+
+def has_effect(primitive: Any, kind: str) -> bool:
+    """``"mem"`` is for writing to the first argument, ``"hidden"`` for using a generator."""
+    return bool(primitive.attrs.get(f"side_effect_{kind}"))
+
+
+def has_layout_hooks(tensor: Any) -> bool:
+    """Whether another library already takes this tensor's operators over."""
+    return hasattr(tensor, "__fallback__") and not isinstance(tensor, TensorHooks)
+
+
+@contextmanager
+def operator_seeds(seed: int) -> Iterator[None]:
+    """Seed MindSpore's random operators for a while. ``set_seed`` could not be undone."""
+    generator = mindspore.default_generator
+    state = Tensor(generator.get_state().asnumpy().copy())
+    with patched(_seeds, "_GLOBAL_SEED", seed), patched(_seeds, "_KERNEL_SEED", {}):
+        try:
+            generator.manual_seed(seed)
+            yield
+        finally:
+            generator.set_state(state)

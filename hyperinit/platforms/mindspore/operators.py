@@ -1,0 +1,261 @@
+"""Records an operator that was given a deferred tensor. Deferred results are records."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from mindspore import Tensor, ops
+
+from hyperinit.core.dtypes import FLOAT32, DType, is_floating
+from hyperinit.core.errors import warn
+from hyperinit.core.indexing import write_index
+from hyperinit.platforms.mindspore import internals, replays, views, writes
+from hyperinit.platforms.mindspore.arrays import numpy_dtype
+from hyperinit.platforms.mindspore.current import recording
+from hyperinit.platforms.mindspore.ledger import Record, Step, recipe_of, record_of
+from hyperinit.plugins import (
+    Constant,
+    Draw,
+    Normal,
+    Pointwise,
+    Recipe,
+    RecipeError,
+    Uniform,
+    Unknown,
+    Unwritten,
+    cast,
+)
+
+Operand = Recipe | float
+
+_EMPTIED = (
+    "was given new memory by to_empty(), and nothing wrote it. Leave that call out: materialize "
+    "allocates."
+)
+_RANDOM = re.compile(r"Rand|Bernoulli|Dropout|Multinomial|Exponential|Uniform|Normal(?!ize)")
+_OTHER_VIEWS = re.compile(r"View|^(Split|Chunk|Narrow|Slice|Squeeze|Flatten|Transpose|Expand)")
+
+
+def still_deferred(what: str) -> RecipeError:
+    return RecipeError(
+        f"{what} has no values yet, because it was built under hyperinit.init_empty_weights(). "
+        "Call hyperinit.materialize(model) or hyperinit.load(model, checkpoint) first."
+    )
+
+
+def label(tensor: Any) -> str:
+    name = getattr(tensor, "name", None)
+    return f"Parameter {name!r}" if name else f"A tensor of shape {tensor.shape}"
+
+
+def is_random(name: str, primitive: object) -> bool:
+    hidden = isinstance(primitive, ops.Primitive) and internals.has_effect(primitive, "hidden")
+    return hidden or bool(_RANDOM.search(name))
+
+
+def warn_of_fixed_draw(name: str) -> None:
+    warn(
+        f"The model's code ran {name} while it was being deferred. Its random values were fixed "
+        "now from MindSpore's generator, so materialize's seed has no effect on them. Call "
+        "mindspore.set_seed alike on every rank."
+    )
+
+
+def _scaled(operand: Operand, alpha: float) -> Operand:
+    if alpha == 1:
+        return operand
+    return Pointwise("mul", operand, alpha) if isinstance(operand, Recipe) else operand * alpha
+
+
+def _clamp(x: Recipe, min: Operand | None = None, max: Operand | None = None) -> Recipe:
+    x = x if min is None else Pointwise("max", x, min)
+    return x if max is None else Pointwise("min", x, max)
+
+
+# The keys of both tables are operators' names less "Inplace", and less suffixes for overloads.
+_POINTWISE: dict[str, Callable[..., Recipe]] = {
+    "Add": lambda x, other, alpha=1: Pointwise("add", x, _scaled(other, alpha)),
+    "Sub": lambda x, other, alpha=1: Pointwise("sub", x, _scaled(other, alpha)),
+    "Mul": lambda x, other: Pointwise("mul", x, other),
+    "Div": lambda x, other: Pointwise("div", x, other),
+    "RealDiv": lambda x, other: Pointwise("div", x, other),
+    "Neg": lambda x: Pointwise("mul", x, -1),
+    "Maximum": lambda x, other: Pointwise("max", x, other),
+    "Minimum": lambda x, other: Pointwise("min", x, other),
+    "Clamp": _clamp,
+    "Erfinv": lambda x: Pointwise("erfinv", x),
+}
+
+
+def _copied(old: Recipe, src: Any, non_blocking: bool = False) -> Recipe:
+    return write_index(old, ..., writes.as_recipe(src, old))
+
+
+def _filled(old: Recipe, value: Any) -> Recipe:
+    return _copied(old, value)
+
+
+def _drawn(kind: type[Normal | Uniform], old: Recipe, first: Any, second: Any, *_: Any) -> Recipe:
+    drawn = old.dtype if is_floating(old.dtype) else FLOAT32
+    return cast(Draw(old.shape, drawn, kind(float(first), float(second))), old.dtype)
+
+
+_OVERWRITES: dict[str, Callable[..., Recipe]] = {
+    "": _copied,  # Assign
+    "Copy": _copied,
+    "Fill": _filled,
+    "Zero": partial(_filled, value=0),
+    "Normal": partial(_drawn, Normal),
+    "Uniform": partial(_drawn, Uniform),
+}
+_LIKE = {"ZerosLike": 0, "OnesLike": 1}
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"^(Inplace|Assign)|(s|Ext|Scalar|Tensor)$", "", name)
+
+
+def operate(
+    name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    random = is_random(name, args[0])
+    in_place = name.startswith("Inplace")
+    if isinstance(primitive := args[0], ops.Primitive):  # The older way to call.
+        in_place = internals.has_effect(primitive, "mem")
+        function, args = partial(_call_primitive, function, primitive, in_place), args[2]
+    target = record_of(args[0])
+    if in_place and target:
+        writes.write(target, partial(_changed, name, function, args[1:], kwargs, random))
+        return args[0]
+    if not in_place and (result := _structure(name, args, kwargs)) is not None:
+        return result
+    if not recording():
+        raise still_deferred(label(next(filter(record_of, replays.leaves((args, kwargs))))))
+    if random:
+        warn_of_fixed_draw(name)
+    if random or in_place:  # A real tensor may have views, so it cannot be deferred now.
+        return replays.run_now(function, args, kwargs)
+    results = replays.replay(name, function, args, kwargs)
+    if target and _OTHER_VIEWS.search(name):
+        return replays.map_leaves(results, _read_only)
+    return results
+
+
+def _call_primitive(run: Callable[..., Any], primitive: Any, in_place: bool, *args: Any) -> Any:
+    result = run(primitive, primitive.name, args)
+    return args[0] if in_place else result
+
+
+def _read_only(result: Any) -> Record:
+    record = result if isinstance(result, Record) else Record.of(recipe_of(result))
+    return record.view(Step(lambda base: base, views.refuse_write))
+
+
+def _changed(
+    name: str,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    random: bool,
+    old: Recipe,
+) -> Recipe:
+    if overwrite := _OVERWRITES.get(_stem(name)):
+        return overwrite(old, *args, **kwargs)
+    new = _pointwise(name, (old, *args), kwargs)
+    if new is not None and new.shape == old.shape:
+        return new
+    if random:
+        raise RecipeError(
+            f"{name} on a deferred tensor cannot be recorded. Use set_data with an Initializer, "
+            "or call it after materialize."
+        )
+    return replays.replay_write(name, function, old, args, kwargs)
+
+
+def _structure(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The result of an operator that needs no framework to replay it, or else ``None``."""
+    first, rest = args[0], args[1:]
+    record = record_of(first)
+    if record and (rule := views.rule_for(name)):
+        # What the rule does not take is left to MindSpore, which either can or says why not.
+        with suppress(TypeError, ValueError, IndexError, ZeroDivisionError):
+            steps = rule(first.shape, *rest, **kwargs)
+            return record.view(steps) if isinstance(steps, Step) else tuple(map(record.view, steps))
+    if record and name in ("Cast", "ToDtype", "ToDevice", "ToOther", "TypeAs"):
+        dtype = _conversion(first, (*rest, *kwargs.values()), name == "Cast")
+        if dtype != numpy_dtype(first.dtype) or kwargs.get("copy"):
+            return record.converted(dtype)
+        return first
+    if record and name in ("Clone", "Identity", "TensorMove"):
+        return Record.of(record.recipe)
+    if record and name == "EmptyLike":
+        dtype = numpy_dtype(kwargs.get("dtype") or first.dtype)
+        shape = first.shape
+        return Record.of(
+            Unwritten(shape, dtype) if recording() else Unknown(shape, dtype, _EMPTIED)
+        )
+    if record and _stem(name) in _LIKE:
+        dtype = numpy_dtype(next((each for each in rest if each is not None), first.dtype))
+        return Record.of(Constant(first.shape, dtype, _LIKE[_stem(name)]))
+    recipe = _concat(*args) if name == "Concat" else _pointwise(name, args, kwargs)
+    return recipe and Record.of(recipe)
+
+
+def _conversion(tensor: Any, options: Sequence[Any], numbered: bool) -> DType:
+    """The dtype that ``to`` asks for."""
+    dtype = numpy_dtype(tensor.dtype)
+    for option in options:
+        if isinstance(option, str) and option != "meta":
+            raise cannot_move(tensor, option)
+        if isinstance(option, Tensor):
+            dtype = numpy_dtype(option.dtype)
+        elif numbered or not isinstance(option, str | bool | None):
+            dtype = numpy_dtype(option)
+    return dtype
+
+
+def cannot_move(tensor: Any, device: str) -> RecipeError:
+    return RecipeError(
+        f"{label(tensor)} is deferred, so it cannot move to {device!r}. Use "
+        f"hyperinit.materialize(model, device={device!r}) or hyperinit.load instead."
+    )
+
+
+def _pointwise(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recipe | None:
+    stem = _stem(name)
+    if stem not in _POINTWISE:
+        return None
+    args, kwargs = replays.map_leaves(
+        (args, dict(kwargs)), lambda x: recipe_of(x) if isinstance(x, Tensor) else x
+    )
+    recipes = [leaf for leaf in replays.leaves((args, kwargs)) if isinstance(leaf, Recipe)]
+    dtype = recipes[0].dtype
+    if not is_floating(dtype) or any(recipe.dtype != dtype for recipe in recipes):
+        return None
+    # Without randomness the bits must be MindSpore's own. On the CPU it has no mul_ to replay.
+    exact = dtype == FLOAT32 and stem not in ("Div", "RealDiv", "Erfinv")
+    if exact or name.startswith("Inplace") or any(recipe.random for recipe in recipes):
+        with suppress(TypeError, ValueError):
+            return _POINTWISE[stem](*args, **kwargs)
+    return None
+
+
+def _concat(tensors: Sequence[Any], axis: int = 0) -> Recipe | None:
+    parts = [recipe_of(tensor) for tensor in tensors]
+    if not -len(parts[0].shape) <= axis < len(parts[0].shape):
+        return None
+    dim = axis % len(parts[0].shape)
+    kinds = {(p.dtype, len(p.shape), p.shape[:dim], p.shape[dim + 1 :]) for p in parts}
+    if len(kinds) > 1:
+        return None
+    dtype, _, before, after = kinds.pop()
+    whole: Recipe = Constant((*before, sum(p.shape[dim] for p in parts), *after), dtype, 0)
+    start = 0
+    for part in parts:
+        region = (*(slice(None),) * dim, slice(start, start := start + part.shape[dim]))
+        whole = write_index(whole, region, part)
+    return whole

@@ -1,0 +1,92 @@
+"""Records writes to deferred tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from mindspore import Tensor
+
+from hyperinit.core.indexing import is_basic, read_index, write_index
+from hyperinit.platforms.mindspore import replays
+from hyperinit.platforms.mindspore.current import recording
+from hyperinit.platforms.mindspore.ledger import (
+    WRITTEN_OUTSIDE,
+    Record,
+    Step,
+    record_of,
+    values_now,
+    weight_recipe_of,
+)
+from hyperinit.plugins import Constant, Recipe, Unknown, Values
+
+
+def write(record: Record, change: Callable[[Recipe], Recipe]) -> None:
+    """Change a tensor in place, and with it all that share its storage."""
+    storage, block = record.storage, recording()
+    if block is None:
+        storage.write((), Unknown(storage.recipe.shape, storage.recipe.dtype, WRITTEN_OUTSIDE))
+        return
+    storage.write(record.steps, change(record.recipe))
+    if storage.holder and (holder := storage.holder()) is not None:
+        block.notes.tensors[id(holder)] = holder
+
+
+def replacement(old: Record, value: Any) -> Record:
+    """A tensor's record once it has been given ``value``'s memory, as by ``set_data``."""
+    given = record_of(value)
+    only_cast = given and not given.steps and given.storage.uncast is old.storage.uncast
+    if recording() or only_cast:
+        return given.view() if given else Record.of(weight_recipe_of(value))
+    if given and isinstance(given.recipe, Unknown):
+        return given.view()
+    return Record.of(Unknown(value.shape, value.dtype, WRITTEN_OUTSIDE))
+
+
+def as_recipe(value: Any, like: Recipe) -> Recipe:
+    """A tensor, number or list that is written to a tensor."""
+    if isinstance(value, Tensor):
+        return weight_recipe_of(value)
+    if isinstance(value, bool | int | float):
+        return Constant((), like.dtype, value)
+    return Values(np.array(value))
+
+
+def set_item(record: Record, index: Any, value: Any) -> None:
+    def change(old: Recipe) -> Recipe:
+        patch = as_recipe(value, old)
+        if is_basic(basic := plain_index(index)):
+            return write_index(old, basic, patch)
+        if _is_list_of_rows(basic) and len(patch.shape) < len(old.shape):
+            for row in basic:
+                old = write_index(old, row, patch)
+            return old
+        return replays.replay_write("__setitem__", _set_item, old, (index, value), {})
+
+    write(record, change)
+
+
+def _set_item(tensor: Any, index: Any, value: Any) -> Any:
+    tensor[index] = value
+    return tensor
+
+
+def _is_list_of_rows(index: Any) -> bool:
+    """Few enough to be kept as regions."""
+    return isinstance(index, list) and len(index) <= 64 and all(type(row) is int for row in index)
+
+
+def plain_index(index: Any) -> Any:
+    """An index with Python's integers for scalar integer tensors."""
+    if isinstance(index, tuple):
+        return tuple(map(plain_index, index))
+    if isinstance(index, slice):
+        return slice(*map(plain_index, (index.start, index.stop, index.step)))
+    if isinstance(index, Tensor) and not index.shape and "Int" in str(index.dtype):
+        return values_now(weight_recipe_of(index)).item()
+    return index
+
+
+def indexing(index: Any) -> Step:
+    return Step(lambda base: read_index(base, index), lambda b, new: write_index(b, index, new))
