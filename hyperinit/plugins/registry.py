@@ -59,8 +59,8 @@ class KnownBackend:
             adapter = self.registration.load()
         except Exception as error:
             raise BackendError(f"{cannot}: {_in_words(error)}") from error
-        if not isinstance(adapter, Backend):
-            raise BackendError(f"{cannot}: its plugin gave {adapter!r} instead of a Backend.")
+        if not isinstance(adapter, Backend) or not hasattr(adapter, "types"):
+            raise BackendError(f"{cannot}: it gave {adapter!r} instead of a Backend with types.")
         return adapter
 
 
@@ -75,7 +75,7 @@ def _is_imported(name: str) -> bool:
     return name.rpartition(".")[2] in (Path(file).parent.name, Path(file).name.partition(".")[0])
 
 
-def _in_words(error: Exception) -> str:
+def _in_words(error: BaseException) -> str:
     return str(error) if isinstance(error, BackendError) else f"{type(error).__name__}: {error}"
 
 
@@ -96,7 +96,7 @@ class Registry:
         for entry in found:
             try:
                 self._manager.register(entry.load(), entry.name)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self.failures[entry.name] = f"Its plugin failed to load: {_in_words(error)}"
         for plugin, registration in self._ask("hyperinit_backends", BackendRegistration):
             self._add(plugin, registration)

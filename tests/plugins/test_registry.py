@@ -10,6 +10,7 @@ HOOK = "@hookimpl\ndef hyperinit_backends({arguments}):\n    {body}\n"
 
 BROKEN = {
     "fails on import": ({"then": "import absent_module"}, "absent_module"),
+    "exits on import": ({"then": "raise SystemExit('wrong driver')"}, "wrong driver"),
     "has a syntax error": ({"then": "def"}, "SyntaxError"),
     "raises in its hook": ({"then": HOOK.format(arguments="", body="1 / 0")}, "ZeroDivisionError"),
     "returns something else": (
@@ -62,6 +63,16 @@ def test_a_broken_plugin_is_reported_and_harms_nothing_else(site, fault):
     block = hyperinit.init_empty_weights(backend="bad")
     with pytest.raises(hyperinit.HyperinitError, match=reason), block:
         pass
+
+
+def test_a_backend_without_types_does_not_hide_another_backends_models(site):
+    site.add("bad", then="adapter = load()\ndel type(adapter).types\nload = lambda: adapter")
+    site.add("good")
+    site.discover()
+    framework = site.import_framework("good")
+    hyperinit.materialize(framework.Model())
+    assert framework.entered == ["described"]
+    assert "types" in statuses()["bad"].reason
 
 
 def test_a_plugin_cannot_take_over_a_built_in_name(site):
