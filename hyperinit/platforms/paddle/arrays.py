@@ -1,0 +1,74 @@
+"""Between Paddle's real tensors and NumPy's arrays."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import sys
+from typing import Any
+
+import numpy as np
+import paddle
+
+from hyperinit.core.boxes import Shape
+from hyperinit.core.dtypes import BFLOAT16, Array, DType
+from hyperinit.platforms.paddle import internals
+from hyperinit.plugins import Constant, Recipe, UsageError, Values, as_dtype
+
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+
+
+def paddle_dtype(dtype: DType) -> Any:
+    native = getattr(paddle, dtype.name, None)
+    if not isinstance(native, paddle.dtype) or as_dtype(native) != dtype:
+        raise UsageError(f"Paddle has no dtype {dtype}. Choose another.")
+    return native
+
+
+def to_array(tensor: Any) -> Array:
+    """A copy of a real tensor's values."""
+    values: Array = tensor.numpy()
+    return values.view(as_dtype(tensor.dtype))
+
+
+def to_tensor(values: Array) -> Any:
+    """A CPU tensor in the memory of a contiguous, writable array."""
+    native = paddle_dtype(values.dtype)
+    # Paddle reads uint16 as bfloat16, and takes no array of 8-bit floats.
+    carrier = np.uint16 if values.dtype == BFLOAT16 else values.dtype
+    if values.dtype.name.startswith("float8"):
+        carrier = np.uint8
+    tensor = paddle.Tensor(values.view(carrier), paddle.CPUPlace(), False, values.size > 0)
+    return tensor if tensor.dtype == native else tensor.view(native)
+
+
+def untouched_zeros(shape: Shape, dtype: DType) -> Any:
+    """A tensor that costs no memory until it is written, however large it is."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < 1 << 20 or not hasattr(mmap, "MAP_PRIVATE"):
+        return to_tensor(np.zeros(shape, dtype))
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return to_tensor(np.frombuffer(memory, dtype).reshape(shape))
+
+
+def recipe_of_values(values: Array) -> Recipe:
+    """A recipe that takes over an array, or lets go of it if it holds one value throughout."""
+    if values.size and values.itemsize <= 8:
+        bits = values.view(f"u{values.itemsize}")
+        if bits.flat[0] == bits.flat[-1] and bits.min() == bits.max():
+            return Constant(values.shape, values.dtype, values.flat[0])
+    return Values(values)
+
+
+def constant(shape: Shape, dtype: DType, value: Any) -> Recipe:
+    """A constant, rounded by Paddle's own rules."""
+    if value in (0, 1):
+        return Constant(shape, dtype, value)
+    return Constant(shape, dtype, to_array(paddle.full([], value, paddle_dtype(dtype))))
+
+
+def move(tensor: Any, device: str) -> None:
+    """Move a real tensor, keeping the object."""
+    place = internals.place_named(device)
+    if internals.has_storage(tensor) and str(tensor.place) != str(place):
+        internals.replace_storage(tensor, internals.copied_to(tensor, place))

@@ -1,0 +1,73 @@
+"""PaddlePaddle behind the `Backend` interface."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import paddle
+
+from hyperinit import TensorSpec
+from hyperinit.core.boxes import Shape
+from hyperinit.core.dtypes import Array, DType
+from hyperinit.platforms.paddle import arrays, blocks, internals, layouts, state, tensors
+from hyperinit.platforms.paddle.state import outside_blocks
+from hyperinit.plugins import Backend, DeviceBuffer, TensorInfo
+
+
+class PaddleBackend(Backend):
+    types = (paddle.nn.Layer, paddle.Tensor, internals.Place, paddle.device.Device)
+
+    def init_on_device(self, device: str, include_buffers: bool) -> AbstractContextManager[object]:
+        return blocks.init_on_device(device, include_buffers)
+
+    def describe(self, model: Any) -> Iterable[TensorInfo]:
+        with outside_blocks():
+            return tensors.describe(model)
+
+    def allocate(self, shape: Shape, dtype: DType, device: str) -> Array | DeviceBuffer:
+        arrays.paddle_dtype(dtype)  # Refuse before the work is done.
+        return super().allocate(shape, dtype, device)
+
+    def install(self, info: TensorInfo, values: Any, device: str) -> None:
+        with outside_blocks():
+            tensors.install(info, values, device)
+
+    def read(self, tensor: Any) -> Array:
+        with outside_blocks():
+            return tensors.read(tensor)
+
+    def write(self, tensor: Any, values: Array) -> None:
+        with outside_blocks():
+            tensors.write(tensor, values)
+
+    def finish(self, model: Any) -> None:
+        with outside_blocks():
+            tensors.finish(model)
+
+    def spec_of(self, tensor: Any) -> TensorSpec:
+        return layouts.layout_of(tensor)[0]
+
+    def devices(self) -> Sequence[str]:
+        found = [
+            *paddle.device.get_available_device(),
+            *paddle.device.get_available_custom_device(),
+        ]
+        return list(dict.fromkeys(["cpu", *found]))
+
+    def default_device(self) -> str:
+        return str(paddle.get_device())
+
+    def device_name(self, device: Any) -> str:
+        return tensors.device_name(device)
+
+    def seed(self) -> int:
+        return state.take_seed()
+
+    def rank(self) -> int | None:
+        return (
+            paddle.distributed.get_rank()
+            if paddle.distributed.get_world_size() > 1
+            else super().rank()
+        )

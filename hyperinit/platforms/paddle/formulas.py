@@ -1,0 +1,211 @@
+"""The operations whose results are portable recipes.
+
+A formula takes an operation's arguments, with recipes for tensors. It returns the recipe of the
+result, or ``None`` to leave the call to Paddle: to replay it later, or to refuse it now.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from hyperinit.core import boxes, indexing
+from hyperinit.core.dtypes import BFLOAT16, is_floating
+from hyperinit.core.recipes import Operation
+from hyperinit.platforms.paddle import arrays
+from hyperinit.plugins import (
+    Constant,
+    Draw,
+    Normal,
+    Pointwise,
+    Recipe,
+    TruncatedNormal,
+    Uniform,
+    Unwritten,
+    as_dtype,
+    cast,
+)
+
+_SPELLINGS = {"fp64": "float64"}
+
+
+def _dtype(dtype: Any) -> Any:
+    name = str(dtype).rpartition(".")[2].lower()
+    return as_dtype(_SPELLINGS.get(name, name))
+
+
+def _plain(shape: Any, *numbers: Any) -> bool:
+    """Whether a shape and some numbers are given as such, and not as tensors."""
+    sizes = isinstance(shape, list | tuple) and all(isinstance(n, Real) and n >= 0 for n in shape)
+    return sizes and all(isinstance(number, Real) for number in numbers)
+
+
+def _drawn(shape: Any, dtype: Any, seed: int, kind: Any, *settings: Any) -> Recipe | None:
+    if seed or not _plain(shape, *settings) or not is_floating(_dtype(dtype)):
+        return None
+    return Draw(tuple(map(int, shape)), _dtype(dtype), kind(*map(float, settings)))
+
+
+def _filled(shape: Any, value: Any, dtype: Any, *_: Any) -> Recipe | None:
+    if not _plain(shape, value):
+        return None
+    return arrays.constant(tuple(map(int, shape)), _dtype(dtype), value)
+
+
+def _empty(shape: Any, dtype: Any, *_: Any) -> Recipe | None:
+    return Unwritten(tuple(map(int, shape)), _dtype(dtype)) if _plain(shape) else None
+
+
+def _pointwise(operation: Operation, *operands: Any) -> Recipe | None:
+    """For random floats only: all else must have the very bits that Paddle computes."""
+    recipes = [each for each in operands if isinstance(each, Recipe)]
+    if not all(isinstance(each, Recipe | Real) for each in operands):
+        return None
+    if not any(recipe.random for recipe in recipes) or not is_floating(recipes[0].dtype):
+        return None
+    if any(recipe.dtype != recipes[0].dtype for recipe in recipes):
+        return None
+    return Pointwise(operation, *operands)
+
+
+def _chain(x: Recipe, *steps: tuple[Operation, Any, Any]) -> Recipe | None:
+    """Apply each operation with its operand, unless that is the one which changes nothing."""
+    result: Recipe | None = x if x.random and is_floating(x.dtype) else None
+    for operation, operand, neutral in steps:
+        if result and not (isinstance(operand, Real) and operand == neutral):
+            result = _pointwise(operation, result, operand)
+    return result
+
+
+def _scale(x: Recipe, factor: Any, bias: Any, bias_last: bool) -> Recipe | None:
+    steps: list[tuple[Operation, Any, Any]] = [("mul", factor, 1), ("add", bias, 0)]
+    return _chain(x, *(steps if bias_last else steps[::-1]))
+
+
+def _clip(x: Recipe, low: Any, high: Any) -> Recipe | None:
+    widest = float(np.finfo("float32").max)  # Paddle's way to say that there is no bound.
+    return _chain(x, ("max", low, -widest), ("min", high, widest))
+
+
+def _cast(x: Recipe, dtype: Any) -> Recipe | None:
+    dtype = _dtype(dtype)
+    return cast(x, dtype) if x.random and is_floating(x.dtype) and is_floating(dtype) else None
+
+
+def _copy(target: Recipe, source: Any, *_: Any) -> Recipe | None:
+    if isinstance(source, np.ndarray):
+        values = source.view(BFLOAT16) if source.dtype == np.uint16 else source
+        source = arrays.recipe_of_values(np.array(values, order="C"))
+    fits = isinstance(source, Recipe) and (source.shape, source.dtype) == (
+        target.shape,
+        target.dtype,
+    )
+    return source if fits else None
+
+
+def _set_item(target: Recipe, index: Any, value: Any) -> Recipe | None:
+    if isinstance(value, Real):
+        value = arrays.constant((), target.dtype, value)
+    elif isinstance(value, np.ndarray) and value.dtype == target.dtype:
+        value = arrays.recipe_of_values(np.array(value, order="C"))
+    if indexing.is_basic(index) and isinstance(value, Recipe) and value.dtype == target.dtype:
+        return indexing.write_index(target, index, value)
+    return None
+
+
+def _concat(parts: list[Recipe], axis: Any) -> Recipe | None:
+    first = parts[0]
+    if not isinstance(axis, int) or not -len(first.shape) <= axis < len(first.shape):
+        return None
+    axis %= len(first.shape)
+    if len({(part.shape[:axis], part.shape[axis + 1 :], part.dtype) for part in parts}) > 1:
+        return None
+    size = sum(part.shape[axis] for part in parts)
+    shape = (*first.shape[:axis], size, *first.shape[axis + 1 :])
+    joined: Recipe = Constant(shape, first.dtype, 0)
+    box, start = list(boxes.whole(shape)), 0
+    for part in parts:
+        box[axis] = range(start, start := start + part.shape[axis])
+        joined = joined.overwrite(tuple(box), part)
+    return joined
+
+
+def _stack(parts: list[Recipe], axis: int) -> Recipe | None:
+    shape = parts[0].shape
+    if not -len(shape) - 1 <= axis <= len(shape) or any(part.shape != shape for part in parts):
+        return None
+    axis %= len(shape) + 1
+    return _concat([part.reshape((*shape[:axis], 1, *shape[axis:])) for part in parts], axis)
+
+
+def _reversed(operation: Operation, x: Recipe, other: Any) -> Recipe | None:
+    return _pointwise(operation, other, x)
+
+
+_BINARY: dict[str, Operation] = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div"}
+
+# By the names of Paddle's operators and tensor methods. Those in place end in one underscore.
+ELEMENTWISE: dict[str, Callable[..., Recipe | None]] = {
+    **{f"__{name}__": partial(_pointwise, each) for name, each in _BINARY.items()},
+    **{f"__r{name}__": partial(_reversed, each) for name, each in _BINARY.items()},
+    **{
+        name + suffix: formula
+        for suffix in ("", "_")
+        for name, formula in {
+            "add": partial(_pointwise, "add"),
+            "subtract": partial(_pointwise, "sub"),
+            "multiply": partial(_pointwise, "mul"),
+            "divide": partial(_pointwise, "div"),
+            "maximum": partial(_pointwise, "max"),
+            "minimum": partial(_pointwise, "min"),
+            "erfinv": partial(_pointwise, "erfinv"),
+            "scale": _scale,
+            "clip": _clip,
+            "cast": _cast,
+        }.items()
+    },
+}
+
+FORMULAS: dict[str, Callable[..., Recipe | None]] = {
+    **ELEMENTWISE,
+    "empty": _empty,
+    "empty_like": lambda x, dtype, *_: _empty(x.shape, dtype),
+    "full": _filled,
+    "full_": lambda x, *settings: _filled(*settings),
+    "full_like": lambda x, value, dtype, *_: _filled(x.shape, value, dtype),
+    "fill_": lambda x, value: _filled(x.shape, value, x.dtype),
+    "gaussian": lambda shape, mean, std, seed, dtype, _: _drawn(
+        shape, dtype, seed, Normal, mean, std
+    ),
+    "gaussian_inplace_": lambda x, mean, std, seed: _drawn(
+        x.shape, x.dtype, seed, Normal, mean, std
+    ),
+    "uniform": lambda shape, dtype, low, high, seed, _: _drawn(
+        shape, dtype, seed, Uniform, low, high
+    ),
+    "uniform_inplace_": lambda x, low, high, seed, diagonal, *_: _drawn(
+        x.shape, x.dtype, seed or diagonal, Uniform, low, high
+    ),
+    "truncated_gaussian_random": lambda shape, mean, std, seed, low, high, dtype, _: _drawn(
+        shape, dtype, seed, TruncatedNormal, mean, std, low, high
+    ),
+    "assign": lambda x: x,
+    "clone": lambda x: x,
+    "_copy_to": lambda x, *_: x,
+    "assign_out_": lambda source, target: source,
+    "copy_": _copy,
+    "set_tensor": _copy,
+    "set_value": _copy,
+    "_setitem_dygraph": _set_item,
+    "concat": _concat,
+    "stack": _stack,
+}
+
+
+def is_large(recipe: Recipe) -> bool:
+    return math.prod(recipe.shape) >= 1 << 16

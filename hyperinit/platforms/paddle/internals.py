@@ -1,0 +1,246 @@
+"""Every use of a name that Paddle does not document. test_internals.py checks each."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle.base import core, framework
+from paddle.distributed.auto_parallel.static import dist_input_spec
+from paddle.distributed.fleet.base import topology
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+from paddle.distributed.fleet.utils import sequence_parallel_utils
+from paddle.nn import initializer
+from paddle.nn.layer import norm, rnn
+
+Parameter = framework.EagerParamBase
+Place = core.Place
+DistributedInputSpec = dist_input_spec.DistributedInputSpec
+BatchNormBase = norm._BatchNormBase
+InstanceNormBase = norm._InstanceNormBase
+RNNBase = rnn.RNNBase
+SEQUENCE_PARALLEL_LINEARS = (
+    sequence_parallel_utils.ColumnSequenceParallelLinear,
+    sequence_parallel_utils.RowSequenceParallelLinear,
+)
+# Each wrapper, and the name under which it holds the model.
+WRAPPERS = {
+    paddle.DataParallel: "_layers",
+    MetaParallelBase: "_layers",
+    GroupShardedStage2: "_layer",
+    GroupShardedStage3: "_layer",
+}
+
+# Initialisers: the class whose method does the work, and the attributes that hold its settings.
+Initializer = initializer.Initializer
+SETTINGS = {
+    initializer.ConstantInitializer: ("_value",),
+    initializer.UniformInitializer: ("_low", "_high"),
+    initializer.NormalInitializer: ("_mean", "_std_dev"),
+    initializer.TruncatedNormalInitializer: ("_mean", "_std_dev", "_a", "_b"),
+    initializer.XavierInitializer: ("_uniform", "_fan_in", "_fan_out", "_gain"),
+    initializer.MSRAInitializer: (
+        "_uniform", "_fan_in", "_mode", "_nonlinearity", "_negative_slope",
+    ),
+    initializer.NumpyArrayInitializer: ("_value",),
+    initializer.Bilinear: (),
+    initializer.Dirac: ("_groups",),
+    initializer.Orthogonal: ("_gain",),
+}  # fmt: skip
+
+# The tensor methods that compute in C++ without passing through `paddle._C_ops`.
+_ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "floordiv", "pow", "mod", "matmul")
+TENSOR_METHODS = (
+    *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
+    *("__gt__", "__ge__", "__lt__", "__le__", "__eq__", "__ne__"),
+    *("clone", "contiguous", "detach", "copy_", "set_tensor", "get_tensor", "numpy", "data_ptr"),
+    *("_getitem_dygraph", "_setitem_dygraph", "_getitem_from_offset", "_copy_to"),
+    *("_share_underline_tensor_to", "_set_impl", "_new_shared_tensor"),
+    # These are written in Python, and check for storage or write to it by other means.
+    *("set_value", "__bool__", "__float__", "__int__", "__index__", "__complex__", "__dlpack__"),
+)
+CAST_METHOD = "_transform"  # of a layer: `Layer.to` and `amp.decorate` call it for each tensor
+_INIT_FUNCTION = "_init_func"
+_FIRST_HOOK = -1  # Paddle numbers hooks from 0.
+
+
+@functools.cache
+def operator_bindings() -> list[tuple[dict[str, Any], str, str]]:
+    """Where Paddle's modules keep its C++ operators: a namespace, a key, the operator's name."""
+    names = {id(op): name for name, op in vars(paddle._C_ops).items() if inspect.isbuiltin(op)}
+    namespaces = [
+        vars(module)
+        for name, module in list(sys.modules.items())
+        if re.match(r"paddle($|\._C_ops|\.(tensor|nn|linalg|special|compat)\b)", name) and module
+    ]
+    return [
+        (namespace, key, names[id(value)])
+        for namespace in namespaces
+        for key, value in namespace.items()
+        if id(value) in names
+    ]
+
+
+def has_storage(tensor: Any) -> bool:
+    return bool(tensor._is_initialized())
+
+
+def without_storage(shape: Any, dtype: Any) -> Any:
+    kind = core.VarDesc.VarType.DENSE_TENSOR
+    return paddle.Tensor(framework.convert_to_proto_type(dtype), list(shape), None, kind, False)
+
+
+def replace_storage(tensor: Any, source: Any) -> None:
+    """Give a tensor the memory, shape, dtype and layout of another. All else about it stays."""
+    tensor._set_impl(source)
+
+
+def share_storage(first: Any, second: Any) -> bool:
+    return bool(first._is_shared_buffer_with(second))
+
+
+def storage_bytes(tensor: Any) -> int:
+    return int(tensor._holder_size())
+
+
+def local_part(tensor: Any) -> Any:
+    return tensor._local_value() if tensor.is_dist() else tensor
+
+
+def local_shape(tensor: Any) -> tuple[int, ...]:
+    return tuple(tensor._local_shape if tensor.is_dist() else tensor.shape)
+
+
+def copied_to(tensor: Any, place: Any) -> Any:
+    return paddle.Tensor._copy_to(tensor, place, True)
+
+
+def place_named(device: str) -> Any:
+    return paddle.device._convert_to_place(device if ":" in device else _with_index(device))
+
+
+def _with_index(kind: str) -> str:
+    current = paddle.get_device()
+    return str(current) if current.startswith(f"{kind}:") else kind
+
+
+def default_place() -> Any:
+    place = core.Place()
+    place.set_place(framework._current_expected_place_())
+    return place
+
+
+def init_function(tensor: Any) -> Any:
+    """What `Parameter.initialize` calls. Paddle hands it on in `deepcopy` and `shard_tensor`."""
+    return vars(tensor).get(_INIT_FUNCTION)
+
+
+def set_init_function(tensor: Any, function: Any) -> None:
+    if function is None and not isinstance(tensor, Parameter):
+        vars(tensor).pop(_INIT_FUNCTION, None)
+    else:
+        vars(tensor)[_INIT_FUNCTION] = function
+
+
+def unwrapped(function: Any) -> Any:
+    """An init function as it was before `shard_tensor` wrapped it."""
+    while inspect.isfunction(function) and "origin_hook" in function.__code__.co_freevars:
+        cell = (function.__closure__ or ())[function.__code__.co_freevars.index("origin_hook")]
+        function = cell.cell_contents
+    return function
+
+
+def lazy_initializer(function: Any) -> Any:
+    """The initialiser behind an init function that `LazyGuard` set, or ``None``."""
+    owner = getattr(getattr(function, "func", None), "__self__", None)
+    return owner if isinstance(owner, Initializer) else None
+
+
+def has_own_seed(init: Any) -> bool:
+    return bool(getattr(init, "_seed", 0))
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw from a seed on the CPU, and leave the generator as it was."""
+    generator = core.default_cpu_generator()
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+def own_parameters(layer: Any) -> dict[str, Any]:
+    return layer._parameters  # type: ignore[no-any-return]
+
+
+def own_buffers(layer: Any) -> dict[str, Any]:
+    return layer._buffers  # type: ignore[no-any-return]
+
+
+def own_sublayers(layer: Any) -> dict[str, Any]:
+    return layer._sub_layers  # type: ignore[no-any-return]
+
+
+def other_attributes(layer: Any) -> Iterator[tuple[str, Any]]:
+    """A layer's attributes beside those that every layer has."""
+    common = _common_attributes()
+    return ((name, value) for name, value in vars(layer).items() if name not in common)
+
+
+@functools.cache
+def _common_attributes() -> frozenset[str]:
+    with paddle.utils.unique_name.guard():
+        return frozenset(vars(paddle.nn.Layer()))
+
+
+def is_persistent(layer: Any, buffer_name: str) -> bool:
+    return buffer_name not in layer._non_persistable_buffer_names_set
+
+
+def set_first_hook(layer: Any, hook: Callable[..., None] | None) -> None:
+    """Run ``hook`` before a forward pass and its other hooks, or stop doing so."""
+    hooks = layer._forward_pre_hooks
+    if hook is None:
+        hooks.pop(_FIRST_HOOK, None)
+    else:
+        hooks[_FIRST_HOOK] = hook
+        hooks.move_to_end(_FIRST_HOOK, last=False)
+
+
+def padding_row(layer: Any) -> int | None:
+    row = layer._padding_idx if isinstance(layer, paddle.nn.Embedding) else None
+    return None if row is None else int(row)
+
+
+def forget_fused_weight(layer: Any) -> None:
+    """Drop the second copy of its weights that a recurrent layer keeps for cuDNN."""
+    layer._flat_weight = []
+
+
+def lacks_fused_weight(layer: Any) -> bool:
+    return isinstance(layer, RNNBase) and getattr(layer, "_flat_weight", None) == []
+
+
+# Where a recurrent layer copies its weights into that one.
+FUSING = (paddle._legacy_C_ops, "coalesce_tensor")
+
+
+def model_parallel_group() -> Any:
+    groups = topology._HYBRID_PARALLEL_GROUP
+    return groups and groups.get_model_parallel_group()
+
+
+def shard_options(placement: Any) -> dict[str, int]:
+    """``shard_order`` and ``split_factor``, which a tensor's placements only tell in print."""
+    return {key: int(value) for key, value in re.findall(r"(\w+)=(-?\d+)", str(placement))}

@@ -1,0 +1,104 @@
+"""Settles a block when it ends, and finds each tensor's record again after sharding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from hyperinit.core.sources import Context, walk
+from hyperinit.platforms.paddle import arrays, guards, internals, records, walking
+from hyperinit.platforms.paddle.records import Record
+from hyperinit.platforms.paddle.state import Block
+from hyperinit.plugins import Unknown, outermost, trace_origins
+
+# A layer's deferred buffers by name: `shard_tensor` hands nothing on for a plain tensor.
+_BUFFERS = "_hyperinit_buffers"
+
+
+def settle(block: Block) -> None:
+    """Make real what need not wait, guard the rest, and note who owns each draw."""
+    due: dict[int, list[tuple[Any, Record]]] = {}
+    for tensor in list(block.tensors.values()):
+        if record := block.record_of(tensor):
+            if _must_wait(record):
+                guards.guard_tensor(tensor)
+            else:
+                due.setdefault(id(record.memory), []).append((tensor, record))
+    for sharing in due.values():
+        make_real(sharing)
+    layers = list(block.layers.values())
+    for model in outermost(layers, walking.sublayers):
+        _trace(model)
+    if not block.defers:
+        for layer in layers:
+            _move(layer, block)
+
+
+def _must_wait(record: Record) -> bool:
+    recipe = record.recipe
+    if record.waits or record.is_buffer or recipe.random:
+        return True
+    return any(isinstance(source, Unknown) for source in walk(recipe))
+
+
+def make_real(sharing: Sequence[tuple[Any, Record]]) -> None:
+    """Compute tensors without randomness that share their memory, so that they still do."""
+    memory = sharing[0][1].memory.recipe
+    place = internals.default_place()
+
+    def computed(recipe: Any) -> Any:
+        tensor = arrays.to_tensor(recipe.compute(Context()))
+        return tensor if place.is_cpu_place() else internals.copied_to(tensor, place)
+
+    base = computed(memory) if len(sharing) > 1 and not memory.random else None
+    first = None
+    for tensor, record in sharing:
+        if base is None or (record.view and record.view.dtype != memory.dtype):
+            values = computed(record.recipe)
+        else:
+            values = record.view.of_tensor(base) if record.view else base
+        internals.replace_storage(tensor, records.laid_out_like(tensor, values))
+        guards.release_tensor(tensor)
+        records.note_real(tensor, first)
+        first = tensor
+
+
+def _trace(model: Any) -> None:
+    found = [(held, record_for(held)) for held in walking.tensors_of(model)]
+    deferred = [(held, record) for held, record in found if record]
+    origins = trace_origins((held.name, held.tensor, record.recipe) for held, record in deferred)
+    for held, record in deferred:
+        record.origin = origins[held.name]
+        if held.kind != "attribute":
+            guards.guard_layer(held.layer, holds_deferred=True)
+        if held.leaf in internals.own_buffers(held.layer):
+            vars(held.layer).setdefault(_BUFFERS, {})[held.leaf] = record
+    for _, layer in walking.layers_in(model) if deferred else ():
+        guards.guard_layer(layer, holds_deferred=False)
+
+
+def _move(layer: Any, block: Block) -> None:
+    for held in walking.tensors_of(layer):
+        if held.layer is layer and (held.kind == "parameter" or block.include_buffers):
+            arrays.move(held.tensor, block.device)
+
+
+def record_for(held: walking.Held) -> Record | None:
+    """The record of a tensor that we deferred, or of the one that it was sharded from."""
+    tensor = held.tensor
+    record = guards.current_record(tensor)
+    if record is None and tensor.is_dist() and not internals.has_storage(tensor):
+        earlier = vars(held.layer).get(_BUFFERS, {}).get(held.leaf)
+        if earlier and earlier.recipe.shape == tuple(tensor.shape):
+            internals.set_init_function(tensor, earlier.copy())
+            guards.guard_tensor(tensor)
+            return records.record_of(tensor)
+    return record
+
+
+def forget(layer: Any, buffer_name: str) -> None:
+    """Drop the record of a buffer that has its values."""
+    kept = vars(layer).get(_BUFFERS, {})
+    kept.pop(buffer_name, None)
+    if not kept:
+        vars(layer).pop(_BUFFERS, None)

@@ -1,0 +1,144 @@
+"""Describes a model's tensors, and installs, reads and writes their values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import paddle
+
+from hyperinit.core import indexing
+from hyperinit.core.dtypes import Array
+from hyperinit.platforms.paddle import arrays, guards, internals, layouts, ledger, walking
+from hyperinit.platforms.paddle.state import BLOCKS, Block
+from hyperinit.platforms.paddle.walking import Held
+from hyperinit.plugins import Recipe, TensorInfo, Unknown, as_dtype, cast
+
+_WRITTEN_OUTSIDE = (
+    "was written outside init_empty_weights() while it was deferred. Make that write inside a "
+    "block, as in `with init_empty_weights(): model.apply(init_fn)`, or after materialize. For a "
+    "checkpoint, use hyperinit.load."
+)
+_NO_INITIALIZER = "has neither values nor an initialiser. Build it under init_empty_weights()."
+
+
+def describe(model: Any) -> list[TensorInfo]:
+    with ExitStack() as stack:
+        lazy = _LazyRecipes(stack)
+        return [info for held in walking.tensors_of(model) for info in _described(held, lazy)]
+
+
+def _described(held: Held, lazy: _LazyRecipes) -> Iterator[TensorInfo]:
+    tensor, layer = held.tensor, held.layer
+    spec, rank = layouts.layout_of(tensor, held.name, layer)
+    if spec.mesh and rank not in spec.mesh.ranks:
+        return  # It belongs to another stage of a pipeline.
+    record, stored = ledger.record_for(held), internals.has_storage(tensor)
+    recipe: Recipe | None
+    if record and stored:
+        recipe = Unknown(tuple(tensor.shape), tensor.dtype, _WRITTEN_OUTSIDE)
+    elif record:
+        recipe = record.recipe
+    elif stored or (0 in internals.local_shape(tensor) and not internals.init_function(tensor)):
+        recipe = None
+    elif internals.init_function(tensor):
+        recipe = lazy.recipe_of(held)
+    elif isinstance(tensor, internals.Parameter) or tensor.shape:
+        recipe = Unknown(tuple(tensor.shape), tensor.dtype, _NO_INITIALIZER)
+    else:
+        return  # From `create_tensor`: a slot that an operator fills.
+    is_buffer = held.leaf in internals.own_buffers(layer)
+    yield TensorInfo(
+        name=held.name,
+        tensor=tensor,
+        spec=spec,
+        recipe=recipe,
+        kind=held.kind,
+        persistent=internals.is_persistent(layer, held.leaf)
+        if is_buffer
+        else held.kind != "attribute",
+        rank=rank,
+        local=spec.mesh is not None and not tensor.is_dist(),
+        device=device_name(tensor.place) if stored else None,
+        role=None if held.kind == "attribute" else walking.role_of(layer, held.leaf),
+        origin=record.origin if record else None,
+        holder=held,
+    )
+
+
+class _LazyRecipes:
+    """The recipes of parameters that `LazyGuard` deferred. These stay as Paddle made them."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack
+        # By init function, which a parameter shares with its copies and shards.
+        self._known: dict[tuple[int, tuple[int, ...]], Recipe] = {}
+
+    def recipe_of(self, held: Held) -> Recipe:
+        function = internals.unwrapped(internals.init_function(held.tensor))
+        key = (id(function), tuple(held.tensor.shape))
+        if not self._known:
+            self._stack.enter_context(BLOCKS.enter(None))  # Patch Paddle once for all.
+        if key not in self._known:
+            self._known[key] = Block("meta", False).record_from(function, held.tensor).recipe
+        recipe = cast(self._known[key], as_dtype(held.tensor.dtype))
+        row = internals.padding_row(held.layer) if held.leaf == "weight" else None
+        return recipe if row is None else indexing.write_index(recipe, row, 0)
+
+
+def device_name(place: Any) -> str:
+    name = str(place).removeprefix("Place(").removesuffix(")")
+    return "cpu" if name.endswith("_pinned") else name
+
+
+def install(info: TensorInfo, values: Array, device: str) -> None:
+    tensor, local = info.tensor, arrays.to_tensor(values)
+    if device != "cpu":
+        local = internals.copied_to(local, internals.place_named(device))
+    if tensor.is_dist():
+        mesh, placements = tensor.process_mesh, tensor.placements
+        local = paddle.Tensor(
+            local, dims=list(tensor.shape), process_mesh=mesh, placements=placements
+        )
+    internals.replace_storage(tensor, local)
+    guards.release_tensor(tensor)
+
+
+def read(tensor: Any) -> Array:
+    guards.refuse_if_deferred(tensor)
+    if not internals.has_storage(tensor):
+        return np.empty(internals.local_shape(tensor), as_dtype(tensor.dtype))
+    return arrays.to_array(internals.local_part(tensor))
+
+
+def write(tensor: Any, values: Array) -> None:
+    guards.refuse_if_deferred(tensor)
+    if values.size:
+        source = arrays.to_tensor(np.require(values, requirements="CW"))
+        internals.local_part(tensor).set_value(source)
+
+
+def finish(model: Any) -> None:
+    """Take our guards off, unless a part of the model is still deferred."""
+    waiting = set()
+    for held in walking.tensors_of(model):
+        tensor = held.tensor
+        if (
+            tensor.is_dist()
+            and paddle.distributed.get_rank() not in tensor.process_mesh.process_ids
+        ):
+            guards.release_tensor(tensor)
+        if guards.current_record(tensor):
+            waiting.add(id(held.layer))
+        else:
+            ledger.forget(held.layer, held.leaf)
+    for _, layer in walking.layers_in(model):
+        if id(layer) in waiting:
+            continue
+        guards.release_layer(layer)
+        if internals.lacks_fused_weight(layer) and all(
+            each.place.is_gpu_place() for each in layer.parameters()
+        ):
+            layer.flatten_parameters()
