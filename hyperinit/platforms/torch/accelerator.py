@@ -18,6 +18,8 @@ from hyperinit.core.boxes import Box, Shape
 from hyperinit.core.dtypes import FLOAT32, Array, DType
 from hyperinit.core.errors import warn
 from hyperinit.core.stream import Distribution, Key, Normal, derive_key
+from hyperinit.platforms.torch import internals
+from hyperinit.platforms.torch.arrays import torch_dtype
 
 # Each holds one slab of the fill loop, so this bounds the host memory of a load or a fill.
 _STAGES = 8
@@ -31,7 +33,7 @@ class AcceleratorBuffer(DeviceBuffer):
     def __init__(self, shape: Shape, dtype: DType, device: torch.device) -> None:
         # Inference mode is per thread, and other threads could not write a tensor made in it.
         with torch.inference_mode(False):
-            self.tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
+            self.tensor = torch.empty(shape, dtype=torch_dtype(dtype), device=device)
         self._dtype = dtype
         self._link = _link_to(self.tensor.device)
 
@@ -42,11 +44,10 @@ class AcceleratorBuffer(DeviceBuffer):
         stages = _stages_of(self.tensor.device)
         stage = stages.get()
         try:
-            with self._link.selected():
+            with internals.unrecorded(), self._link.selected():
                 stage.wait()
                 if stage.memory is None or len(stage.memory) < size:
-                    with torch.inference_mode(False):
-                        stage.memory = self._link.host_memory(size)
+                    stage.memory = self._link.host_memory(size)
                 memory = stage.memory[:size]
                 produce(memory.numpy().view(self._dtype).reshape(shape))
                 values = memory.view(self.tensor.dtype).view(shape)
@@ -59,7 +60,7 @@ class AcceleratorBuffer(DeviceBuffer):
     ) -> bool:
         if not self._link.runs_triton or boxes.volume(box) < _WORTH_A_KERNEL:
             return False
-        with self._link.selected():
+        with internals.unrecorded(), self._link.selected():
             draw = _checked_kernel(self.tensor.device)
             out = self.tensor[boxes.index_of(box)]
             return draw is not None and draw(distribution, key, out, offset, strides)
