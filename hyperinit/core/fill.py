@@ -82,10 +82,9 @@ def fill(
     try:
         with progress_bar(label, sum(j.nbytes for j in jobs), progress, backend.rank()) as advance:
             for job in jobs:
-                # Staging is extra memory, so a large staged tensor waits for those before it.
-                while running and ahead + job.in_place * job.nbytes > _AHEAD_BYTES + (
-                    0 if job.in_place else running[-1].job.nbytes
-                ):
+                # Threads never run dry between tensors, but a staged one is extra memory.
+                extra = job.nbytes if job.in_place else 0
+                while len(running) > (0 if extra else 1) and ahead + extra > _AHEAD_BYTES:
                     complete_oldest()
                 started = _Started(job, _allocate(backend, job))
                 small = job.nbytes < _INLINE_BYTES and not io_threads

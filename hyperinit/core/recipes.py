@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -119,7 +119,7 @@ class Draw(Source):
 
 
 class Replay(Source):
-    """Any other computation: ``run`` takes the inputs as whole arrays, which it must not change."""
+    """Any other computation: ``run`` takes the inputs as whole arrays of its own."""
 
     portable = False
 
@@ -135,18 +135,28 @@ class Replay(Source):
         self.name, self.run = name, run
 
     def fill(self, box: Box, out: Array, context: Context) -> None:
-        if self not in context.replayed:
-            self._replay_inputs(context)
         _fill_from_whole(self, lambda: self._replay(context), box, out, context)
 
     def _replay(self, context: Context) -> Array:
-        return self.run(*(source.compute(context) for source in self.inputs))
+        """Work up from the inputs and drop what is spent: chains can be thousands long."""
+        steps = walk(self)
+        last_use: dict[Source, Source] = {self: self}
+        position = {step: number for number, step in enumerate(steps)}
+        for step in reversed(steps):
+            user = step if isinstance(step, Replay) else last_use[step]
+            for source in step.inputs:
+                last_use[source] = max(last_use.get(source, user), user, key=position.__getitem__)
+        spent: dict[Source, list[Source]] = {}
+        for source in steps[:-1]:
+            spent.setdefault(last_use[source], []).append(source)
 
-    def _replay_inputs(self, context: Context) -> None:
-        """Work upwards, so that a long chain needs no deep recursion."""
-        for source in walk(self)[:-1]:
-            if isinstance(source, Replay) and source not in context.replayed:
-                context.replayed[source] = _checked(source, source._replay(context))
+        scratch = replace(context, replayed={})
+        for step in (step for step in steps if isinstance(step, Replay)):
+            values = step.run(*(source.compute(scratch) for source in step.inputs))
+            scratch.replayed[step] = _checked(step, values)
+            for source in spent.get(step, ()):
+                scratch.replayed.pop(source, None)
+        return scratch.replayed[self]
 
 
 def _fill_from_whole(

@@ -60,9 +60,8 @@ def write_strided(base: Source, view: Geometry, values: Source) -> Source:
         return base.reshape(base_shape).overwrite(region, patch)
 
     def assign(old: Array, new: Array) -> Array:
-        result = old.copy()
-        view.of(result)[...] = new
-        return result
+        view.of(old)[...] = new
+        return old
 
     return Replay(base.shape, base.dtype, "as_strided", assign, [base, values])
 

@@ -30,21 +30,21 @@ class _Block:
 
 
 class _Recording:
-    """The modules that one thread builds, from its outermost block on the meta device to the end."""
+    """The modules that one thread builds, while its outermost meta block lasts."""
 
     def __init__(self) -> None:
-        self.recorder = Recorder(self._defers)
+        self.recorder = Recorder(self.defers)
         self.functions = Functions(self.recorder)
         self.modules: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}
 
-    def _defers(self) -> bool:
+    def defers(self) -> bool:
         block, context = _BLOCKS.current, self.functions.device_context()
         if block is None or block.device != META:
             return False
         return context is None or context is block.device_context or context.device == META
 
     def add(self, module: nn.Module, include_buffers: bool) -> None:
-        if self._defers():
+        if self.defers():
             self.modules[id(module)] = weakref.ref(module), include_buffers
 
     def register(self, module: nn.Module, slot: Slot, include_buffers: bool) -> None:
@@ -53,8 +53,7 @@ class _Recording:
         ledger = open_ledger(module, recorder.token)
         if cell := recorder.cell(tensor):
             if slot.kind == "parameter" or (slot.kind == "buffer" and include_buffers):
-                if cell.recipe is None:
-                    cell.recipe = cells.storage_values(tensor)
+                recorder.defer(tensor)
                 cell.parameter |= slot.kind == "parameter"
                 cell.kept = True
             cell.kept |= tensor is not slot.tensor and tensor.is_meta
@@ -143,10 +142,25 @@ def _constructing(original: Callable[..., None]) -> Callable[..., None]:
     return construct
 
 
+def _deferring(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """A parameter is new even if its memory is older than the block, which only this can tell."""
+
+    def new(*args: Any, **kwargs: Any) -> torch.Tensor:
+        parameter = original(*args, **kwargs)
+        if (block := _BLOCKS.current) and block.recording and block.recording.defers():
+            with internals.unrecorded():
+                if cells.has_storage(parameter) and parameter.numel():
+                    block.recording.recorder.defer(parameter).parameter = True
+        return parameter
+
+    return new
+
+
 @contextmanager
 def _patches() -> Iterator[None]:
     module = nn.Module
     with (
+        patched(nn.Parameter, "__new__", staticmethod(_deferring(nn.Parameter.__new__))),
         patched(module, "__init__", _constructing(module.__init__)),
         patched(module, "__setstate__", _constructing(module.__setstate__)),
         patched(module, "register_parameter", _registering(module.register_parameter, "parameter")),

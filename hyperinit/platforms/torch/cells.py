@@ -17,6 +17,7 @@ from hyperinit.platforms.torch.arrays import CPU, META, as_array, as_tensor
 from hyperinit.plugins import Constant, Recipe, Replay, Unwritten, Values, as_dtype, compute_now
 
 _ATTRIBUTE = "_hyperinit_cell"
+_FRESH_PAGES = 64 << 20  # The allocator maps this much afresh, so it is zero and costs nothing.
 
 
 @dataclass(eq=False)
@@ -29,6 +30,7 @@ class Cell:
     parameter: bool = False
     kept: bool = False  # a buffer that is to stay deferred
     derived: bool = False  # from a deferred parameter, or from a tensor without a recipe
+    incidental: bool = False  # on the meta device by our choice, not by the code's
     lent: Array | None = None  # memory that NumPy code holds, and may write to at any time
     handles: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
 
@@ -39,6 +41,11 @@ class Cell:
             return False
         random = any(draw.fixed_key is None for draw in draws_in(self.recipe))
         return random or self.parameter or self.kept or self.derived
+
+    @property
+    def looks_real(self) -> bool:
+        """Code that sees a meta tensor skips work or drops its values, so only weights admit it."""
+        return self.incidental and not (self.parameter or self.kept or self.derived)
 
     def tensors(self) -> list[torch.Tensor]:
         """The live tensors on this storage, apart from parameters."""
@@ -63,14 +70,18 @@ def start(tensor: torch.Tensor, cell: Cell) -> None:
     """Attach the cell of a fresh tensor, whose recipe has the tensor's shape."""
     attach(tensor, cell)
     if cell.recipe is not None and not tensor.is_contiguous():
-        recipe, size = cell.recipe, tensor.untyped_storage().nbytes() // tensor.element_size()
-        cell.recipe = Unwritten((size,), tensor.dtype)
+        recipe, cell.recipe = cell.recipe, Unwritten((capacity(tensor),), tensor.dtype)
         write(tensor, cell, recipe)
 
 
 def take_seed() -> int:
     with internals.unrecorded():
         return int(torch.randint(2**62, (), device=CPU))
+
+
+def capacity(tensor: torch.Tensor) -> int:
+    """How many of the tensor's elements its storage holds."""
+    return int(tensor.untyped_storage().nbytes() // tensor.element_size())
 
 
 def geometry_of(tensor: torch.Tensor) -> Geometry:
@@ -94,10 +105,17 @@ def snapshot(tensor: torch.Tensor) -> Recipe:
     return Values(distinct.copy()).broadcast(array.shape)
 
 
-def storage_values(tensor: torch.Tensor) -> Recipe:
-    """All of a real tensor's storage, without a copy."""
+def storage_values(tensor: torch.Tensor, *, copy: bool) -> Recipe:
+    """All of a real tensor's storage. Without a copy, the storage must not keep the cell."""
     flat = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
-    return Values(as_array(flat))
+    return Values(as_array(flat.clone() if copy else flat))
+
+
+def stand_in(tensor: torch.Tensor, cell: Cell, device: torch.device) -> torch.Tensor:
+    """The same view of the same cell, on untouched memory of another device."""
+    view = view_like(tensor, torch.UntypedStorage(tensor.untyped_storage().nbytes(), device=device))
+    attach(view, cell)
+    return view
 
 
 def read(tensor: torch.Tensor, cell: Cell) -> Recipe:
@@ -109,7 +127,9 @@ def read(tensor: torch.Tensor, cell: Cell) -> Recipe:
 def write(tensor: torch.Tensor, cell: Cell, values: Recipe) -> None:
     if not tensor.numel():
         return
-    recipe = write_strided(_contents(tensor, cell), geometry_of(tensor), _signed(tensor, values))
+    view, recipe = geometry_of(tensor), _signed(tensor, values)
+    if not view.is_all_of((capacity(tensor),)):
+        recipe = write_strided(_contents(tensor, cell), view, recipe)
     cell.recipe = recipe
     if cell.lent is not None and recipe.random:
         cell.lent = None
@@ -149,7 +169,7 @@ def make_real(cell: Cell, *others: torch.Tensor) -> list[torch.Tensor]:
     else:
         recipe = _contents(first, cell)
         memory = torch.empty(recipe.shape, dtype=first.dtype, device=CPU)
-        if memory.numel() and not isinstance(recipe, Unwritten):
+        if not (isinstance(recipe, Unwritten) and memory.nbytes > _FRESH_PAGES):
             as_array(memory)[...] = compute_now(recipe, take_seed)
         storage = memory.to(cell.home).untyped_storage()
     for tensor in tensors.values():
@@ -162,23 +182,22 @@ def make_meta(cell: Cell, *others: torch.Tensor) -> None:
     real = {id(each): each for each in (*cell.tensors(), *others) if not each.is_meta}
     storage = None
     for tensor in real.values():
-        if storage is None:
-            storage = torch.UntypedStorage(tensor.untyped_storage().nbytes(), device=META)
-            setattr(storage, _ATTRIBUTE, cell)
-        attach(tensor, None)
+        storage = stand_in(tensor, cell, META).untyped_storage() if storage is None else storage
+        if cell_of(tensor) is cell:
+            attach(tensor, None)
         internals.become(tensor, view_like(tensor, storage))
 
 
 def _contents(tensor: torch.Tensor, cell: Cell) -> Recipe:
     """The whole storage in the tensor's dtype, also after ``view(dtype)`` and ``resize_``."""
-    recipe = storage_values(tensor) if cell.recipe is None else cell.recipe
+    recipe = storage_values(tensor, copy=True) if cell.recipe is None else cell.recipe
     if cell.lent is not None:
         recipe = Values(cell.lent.copy())
     dtype, size = as_dtype(tensor.dtype), math.prod(recipe.shape)
     if recipe.dtype != dtype:
         size = size * recipe.dtype.itemsize // dtype.itemsize
         recipe = Replay((size,), dtype, "view", lambda old: old.reshape(-1).view(dtype), [recipe])
-    if (room := tensor.untyped_storage().nbytes() // dtype.itemsize) > size:
+    if (room := capacity(tensor)) > size:
         recipe = Unwritten((room,), dtype).overwrite((range(size),), recipe.reshape((size,)))
     return recipe
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,7 @@ class Functions(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        self._calling, self._device_context = True, internals.device_context()
+        self._calling, self._device_context = True, internals.device_context(sys._getframe(1))
         try:
             if handler := _HANDLERS.get(func):
                 return handler(self.recorder, func, *args, **(kwargs or {}))
@@ -104,7 +105,7 @@ def _index(recorder: Recorder, func: Any, tensor: Tensor, index: Any, /, *value:
 def _convert(recorder: Recorder, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """A move to the device where a tensor would have been is no copy: writes must reach it."""
     result = func(tensor, *args, **kwargs)
-    if result.device == tensor.device or kwargs.get("copy") or sum(a is True for a in args) > 1:
+    if result is tensor or kwargs.get("copy") or sum(a is True for a in args) > 1:
         return result
     with internals.unrecorded():
         before, after = recorder.cell(tensor), recorder.cell(result)
@@ -112,31 +113,33 @@ def _convert(recorder: Recorder, func: Any, tensor: Tensor, /, *args: Any, **kwa
     return tensor if same and before and after and before.home == after.home else result
 
 
-def _set_data(recorder: Recorder, func: Any, tensor: Tensor, data: Any, /, *args: Any) -> Any:
-    """``tensor.data = data`` and ``set_`` need both on one device."""
+def _set_data(recorder: Recorder, func: Any, tensor: Tensor, data: Any, /) -> None:
     with internals.unrecorded():
         if isinstance(data, Tensor) and cells.has_storage(tensor) and cells.has_storage(data):
-            old = recorder.cell(tensor)
-            parameter = isinstance(tensor, torch.nn.Parameter) and old is not None
-            if (tensor.is_meta or parameter) and not data.is_meta:
-                data = recorder.deferred_alias(data)
-            if data.is_meta and not tensor.is_meta:
-                if old is None and tensor.numel():
-                    data = _computed(recorder, data)
-                else:
-                    internals.become(tensor, torch.empty(0, dtype=tensor.dtype, device=META))
-            if (new := recorder.pending(data)) and old:
-                new.parameter, new.kept = new.parameter or parameter, new.kept or old.kept
-    result = func(tensor, data, *args)
+            if (
+                data.is_meta
+                and not tensor.is_meta
+                and (recorder.cell(tensor) or not tensor.numel())
+            ):
+                internals.become(tensor, torch.empty(0, dtype=tensor.dtype, device=META))
+            data = recorder.to_share(tensor, data)
+    func(tensor, data)
     with internals.unrecorded():
         recorder.follow(tensor)
-    return result
 
 
 def _get_data(recorder: Recorder, func: Any, tensor: Tensor, /, *args: Any) -> Any:
     result = func(tensor, *args)
     with internals.unrecorded():
         return recorder.follow(result)
+
+
+def _device(recorder: Recorder, func: Any, tensor: Tensor, /) -> Any:
+    with internals.unrecorded():
+        cell = recorder.pending(tensor)
+        if cell and cell.looks_real:
+            return func(torch.empty(0, device=cell.home))
+        return func(tensor)
 
 
 def _is_meta(recorder: Recorder, func: Any, tensor: Tensor, /) -> Any:
@@ -146,7 +149,7 @@ def _is_meta(recorder: Recorder, func: Any, tensor: Tensor, /) -> Any:
             if recorder.deferrable(target := tensor if whole is None else whole):
                 recorder.write(target, recipe)
                 return True
-        return func(tensor)
+    return _device(recorder, func, tensor)
 
 
 def _deepcopy(recorder: Recorder, func: Any, tensor: Tensor, memo: dict[int, Any], /) -> Any:
@@ -169,8 +172,11 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor], _from_data),
     **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _index),
     **dict.fromkeys([Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as], _convert),
-    **dict.fromkeys([Tensor.data.__set__, Tensor.set_], _set_data),
     **dict.fromkeys([Tensor.data.__get__, Tensor.as_subclass], _get_data),
+    Tensor.data.__set__: _set_data,
+    **dict.fromkeys(
+        [Tensor.device.__get__, Tensor.is_cpu.__get__, Tensor.is_cuda.__get__], _device
+    ),
     Tensor.new: _new,
     Tensor.is_meta.__get__: _is_meta,
     Tensor.__deepcopy__: _deepcopy,

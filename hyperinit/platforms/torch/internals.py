@@ -6,6 +6,7 @@ import dataclasses
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -49,16 +50,31 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
             torch._C._pop_torch_dispatch_stack(None)
 
 
-def device_context() -> TorchFunctionMode | None:
-    """The ``with torch.device(...)`` in force. PyTorch keeps it at the bottom of the stack."""
-    if not torch._C._len_torch_function_stack():
-        return None
-    bottom = torch._C._get_function_stack_at(0)
-    return bottom if isinstance(bottom, DeviceContext) else None
+def device_context(caller: FrameType | None = None) -> TorchFunctionMode | None:
+    """The innermost ``with torch.device(...)``, or else the default device's.
+
+    A function mode passes its ``caller``: the modes above it have left the stack to call it.
+    """
+    found = None
+    while caller is not None and caller.f_code.co_name == "__torch_function__":
+        if caller.f_code is DeviceContext.__torch_function__.__code__:
+            found = caller.f_locals["self"]
+        caller = caller.f_back
+    for depth in reversed(range(torch._C._len_torch_function_stack())):
+        if found is None and isinstance(
+            mode := torch._C._get_function_stack_at(depth), DeviceContext
+        ):
+            found = mode
+    return found
 
 
 def schema_of(operator: Any) -> Any:
     return operator._schema
+
+
+def is_default_generator(generator: torch.Generator) -> bool:
+    """The dispatcher may hand over another Python object for it."""
+    return bool(generator._cdata == torch.default_generator._cdata)
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:

@@ -222,7 +222,7 @@ def _allocates(convert: Callable[..., torch.Tensor], module: nn.Module, deferred
         if deferred:
             raise MoveError(
                 f"This {type(module).__name__} is deferred, so it has no values to move. Use "
-                "hyperinit.materialize(model, device=...) or hyperinit.load(model, ..., device=...)."
+                "hyperinit.materialize(model, device=...), or give hyperinit.load the device."
             ) from None
     except RuntimeError:  # The conversion suits only the module's own tensors.
         pass

@@ -14,7 +14,7 @@ import torch
 
 from hyperinit.core.errors import warn
 from hyperinit.platforms.torch import cells, internals, ledger
-from hyperinit.platforms.torch.arrays import CPU, META
+from hyperinit.platforms.torch.arrays import CPU
 from hyperinit.platforms.torch.calls import Call, swapped, tensors_in
 from hyperinit.platforms.torch.cells import Cell
 from hyperinit.platforms.torch.replay import replayed, results_of
@@ -55,8 +55,8 @@ class Recorder(internals.DispatchMode):
         if self.reopened is None:
             self.reopen()
         if (cell := cells.cell_of(tensor)) is None:
-            size = tensor.untyped_storage().nbytes() // tensor.element_size()
-            cell = Cell(Unknown((size,), tensor.dtype, ledger.NO_RECIPE), derived=True)
+            unknown = Unknown((cells.capacity(tensor),), tensor.dtype, ledger.NO_RECIPE)
+            cell = Cell(unknown, derived=True)
             cells.attach(tensor, cell)
         cell.recording = self.token
         return cell
@@ -113,16 +113,27 @@ class Recorder(internals.DispatchMode):
             if fresh and not tensor.is_meta and self.cell(tensor) is None:
                 self.add(tensor, None, tensor.device)
 
-    def deferred_alias(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A meta tensor with a real one's values. One made in this block goes meta with it."""
-        alias, cell = tensor.detach(), self.cell(tensor)
-        if cell is None:
-            alias = torch.empty(tensor.shape, dtype=tensor.dtype, device=META)
-            self.add(alias, cells.snapshot(tensor), tensor.device)
-            return alias
-        cell.recipe = cell.recipe or cells.storage_values(tensor)
-        cells.make_meta(cell, tensor, alias)
-        return alias
+    def to_share(self, tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+        """``data`` on the device of ``tensor``, which is about to take over its storage."""
+        old, cell = self.cell(tensor), self.cell(data)
+        if old is None and not tensor.is_meta:
+            return cells.compute(data, cell) if cell and cell.recipe else data
+        if tensor.is_meta != data.is_meta:
+            cell = cell or Cell(None, data.device, self.token)
+            cell.recipe = cell.recipe or cells.storage_values(data, copy=True)
+            data = cells.stand_in(data, cell, tensor.device)
+            self.cells.add(cell)
+        if old and cell and cell.recipe:
+            cell.parameter |= old.parameter or isinstance(tensor, torch.nn.Parameter)
+            cell.kept |= old.kept
+        return data
+
+    def defer(self, tensor: torch.Tensor) -> Cell:
+        """Make a tensor meta, with those of this block that share its memory."""
+        cell = self.cell(tensor) or Cell(None, tensor.device, self.token)
+        cell.recipe = cell.recipe or cells.storage_values(tensor, copy=False)
+        cells.make_meta(cell, tensor)
+        return cell
 
     def settle(self, cell: Cell, *tensors: torch.Tensor) -> None:
         """Make a storage's tensors meta if they must wait, and else real."""
@@ -152,6 +163,9 @@ class Recorder(internals.DispatchMode):
         return swapped(result, lambda tensor: ours.get(id(tensor), tensor))
 
     def _on_plain(self, call: Call) -> Any:
+        if call.op.name == "set_" and len(call.tensors) == 2:
+            target, data = call.tensors
+            call = call.map(lambda each: each if each is target else self.to_share(target, data))
         if call.op.is_view:
             result = call.run()
             if call.op.name == "lift_fresh":  # how torch.tensor and from_numpy hand over data
@@ -182,10 +196,8 @@ class Recorder(internals.DispatchMode):
             return True
         if not all(map(cells.has_storage, call.tensors)):
             return True
-        if call["generator"] is not None and not self._writes_parameter(call):
-            return call["generator"].initial_seed() != torch.default_generator.initial_seed() or (
-                not torch.equal(call["generator"].get_state(), torch.get_rng_state())
-            )  # Code with a generator of its own wants those very values.
+        if _has_own_generator(call) and not self._writes_parameter(call):
+            return True  # A fixed random table, say, which checkpoints do not hold.
         if real := [tensor for tensor in call.written if not self.pending(tensor)]:
             return not (self._waits(call) and all(map(self.deferrable, real)))
         device = call["device"]
@@ -199,12 +211,8 @@ class Recorder(internals.DispatchMode):
             return 0 in (call["size"] or ())  # It is about to get other memory, as in torch.load.
         if call.op.is_random:
             return False
-        return (
-            (fills_or_copies(call) and not self._expands(call)) or not all(map(self.cell, call.read))
-        )
-
-    def _expands(self, call: Call) -> bool:
-        return any(t.numel() > max(_SMALL, t.untyped_storage().nbytes()) for t in call.read)
+        older = not all(map(self.cell, call.read))
+        return older or (fills_or_copies(call) and not any(map(_is_expanded, call.read)))
 
     def _writes_parameter(self, call: Call) -> bool:
         return any(
@@ -216,9 +224,10 @@ class Recorder(internals.DispatchMode):
         """Give the results their recipes, unless they are better computed now."""
         deferred = [cell for tensor in call.read if (cell := self.pending(tensor))]
         single = portable_recipe(call, results[0], self.read) if len(results) == 1 else None
-        if not (call.written or self._waits(call)) and self._small(call, results):
-            if single is None or not (deferred or fills_or_copies(call)):
-                return False
+        lazy = single is not None and (deferred or fills_or_copies(call))
+        small = all(tensor.numel() <= _SMALL for tensor in (*call.read, *results))
+        if small and not (lazy or call.written or self._waits(call)):
+            return False
         if single is not None:
             recipes = [single]
         else:
@@ -233,11 +242,15 @@ class Recorder(internals.DispatchMode):
             if number < len(call.written):
                 self.write(tensor, recipe, derived)
             else:
-                self.add(tensor, recipe, self._home(call)).derived = derived
+                cell = self.add(tensor, recipe, self._home(call))
+                cell.derived = derived
+                cell.incidental = self._is_incidental(call)
         return True
 
-    def _small(self, call: Call, results: list[torch.Tensor]) -> bool:
-        return all(tensor.numel() <= _SMALL for tensor in (*call.read, *results))
+    def _is_incidental(self, call: Call) -> bool:
+        if call["device"] is not None:
+            return bool(call["device"].type != "meta")
+        return all(cell.looks_real for cell in map(self.pending, call.tensors) if cell)
 
     def _home(self, call: Call) -> torch.device:
         if call["device"] is not None and call["device"].type != "meta":
@@ -268,3 +281,11 @@ class Recorder(internals.DispatchMode):
                 )
         self.add_real(result, call.tensors)
         return result
+
+
+def _has_own_generator(call: Call) -> bool:
+    return call["generator"] is not None and not internals.is_default_generator(call["generator"])
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    return bool(tensor.numel() > max(_SMALL, cells.capacity(tensor)))

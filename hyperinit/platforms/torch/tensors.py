@@ -103,8 +103,8 @@ def install(info: TensorInfo, values: torch.Tensor) -> None:
         return
     if not cells.has_storage(tensor):
         raise UsageError(
-            f"Tensor {info.name!r} is a {type(tensor).__name__} with no plain storage, so it cannot "
-            "be filled. Convert the model after materialize or load."
+            f"Tensor {info.name!r} is a {type(tensor).__name__} with no plain storage, so it "
+            "cannot be filled. Convert the model after materialize or load."
         )
     if info.holder and tensor.is_meta:
         info.holder.memory = tensor.untyped_storage(), cells.geometry_of(tensor)

@@ -1,0 +1,162 @@
+"""What people do to a deferred model before they fill it."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from hyperinit import HyperinitError, HyperinitWarning, init_empty_weights, materialize
+
+
+@init_empty_weights(include_buffers=True, backend="torch")
+def network():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+
+
+def filled(model, **options):
+    return materialize(model, seed=0, **options).state_dict()
+
+
+def assert_equal(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_casts_and_copies_keep_recipes():
+    model = copy.deepcopy(copy.deepcopy(network().half()).to(torch.bfloat16))
+    assert_equal(filled(model), materialize(network(), seed=0).bfloat16().state_dict())
+
+
+def test_a_cast_model_can_be_written_in_a_later_block():
+    model = network().double()
+    with init_empty_weights(backend="torch"), torch.no_grad():
+        model[0].weight.mul_(2)[1] = 0
+    expected = filled(network())["0.weight"].double() * 2
+    expected[1] = 0
+    assert_equal(filled(model)["0.weight"], expected)
+
+
+def test_a_later_block_draws_as_the_first_would_have():
+    def reset(model):
+        model[2].weight = model[0].weight
+        nn.init.normal_(model[0].weight)
+        return model
+
+    with init_empty_weights(backend="torch"):
+        at_once, later = reset(network()), reset(network())
+    with init_empty_weights(backend="torch"):
+        nn.init.normal_(later[2].weight)
+    later[0] = nn.Identity()
+    assert_equal(filled(later)["2.weight"], filled(at_once)["2.weight"])
+
+
+def test_a_tie_made_after_the_block():
+    model = network()
+    model[2].weight = model[0].weight
+    assert_equal(filled(model.double())["2.weight"], filled(network())["0.weight"].double())
+    assert model[2].weight is model[0].weight
+
+
+def test_parameters_that_share_memory_still_do():
+    with init_empty_weights(backend="torch"):
+        model = network()
+        model[2].weight = nn.Parameter(model[0].weight.T)
+    materialize(model, seed=0)
+    model[0].weight.data[0, 1] = 5
+    assert_equal(model[2].weight, model[0].weight.T)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda m: nn.init.zeros_(m[2].weight), "written outside a block"),
+        (lambda m: m[2].weight.detach()[0].mul_(2), "written outside a block"),
+        (lambda m: setattr(m[2].weight, "data", m[2].weight.data * 2), "no recipe"),
+        (lambda m: setattr(m[2], "weight", nn.Parameter(m[2].weight * 2)), "no recipe"),
+        (lambda m: m[2].to_empty(device="cpu").bias.data.zero_(), "allocated by to_empty"),
+    ],
+)
+@pytest.mark.parametrize("then", [lambda m: m, lambda m: m.float()], ids=["at once", "cast"])
+def test_what_was_not_recorded_is_refused(spoil, message, then):
+    model = network()
+    spoil(model)
+    with pytest.raises(HyperinitError, match=rf"Tensor '2\.weight' [^\n]*{message}"):
+        materialize(then(model), seed=0)
+    assert model[0].weight.is_meta
+
+
+@pytest.mark.parametrize("hide", [copy.deepcopy, nn.Module.half])
+def test_a_missed_write_is_not_forgotten_until_it_is_overwritten(hide):
+    model = network()
+    nn.init.zeros_(model[2].weight)
+    model = hide(model)
+    with pytest.raises(HyperinitError, match="written outside a block"):
+        materialize(model, seed=0)
+    with init_empty_weights(backend="torch"):
+        nn.init.ones_(model[2].weight)
+    assert filled(model)["2.weight"].unique().tolist() == [1]
+
+
+def test_to_empty_destroys_real_buffers_too():
+    with init_empty_weights(backend="torch"):
+        model = nn.Linear(2, 2)
+        model.register_buffer("rotary", torch.arange(4.0))
+    model.to_empty(device="cpu").reset_parameters()
+    with pytest.raises(HyperinitError, match="Tensor 'rotary' was allocated by to_empty"):
+        materialize(model)
+
+
+def test_pytorchs_own_meta_device_leaves_no_recipe():
+    with pytest.raises(HyperinitError, match="'weight', 'bias' has no recipe"):
+        materialize(nn.Linear(2, 2, device="meta"))
+
+
+def test_moving_to_a_real_device_says_what_to_do():
+    model = network()
+    with pytest.raises(NotImplementedError, match=r"materialize\(model, device="):
+        model.to("cpu")
+    assert_equal(filled(model), filled(network()))
+
+
+def test_a_layer_filled_on_its_own_needs_its_name():
+    with pytest.warns(HyperinitWarning, match="built as '2.weight'"):
+        materialize(network()[2], seed=0)
+    assert_equal(filled(network()[2], rename={"": "2"})["bias"], filled(network())["2.bias"])
+
+
+def test_hooks_optimizers_and_recurrent_layers_survive():
+    with init_empty_weights(backend="torch"):
+        model = nn.LSTM(3, 3)
+    calls, weight = [], model.weight_hh_l0
+    weight.register_hook(lambda grad: calls.append("grad"))
+    weight.register_post_accumulate_grad_hook(lambda weight: calls.append("accumulated"))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    before = materialize(model, seed=0).weight_hh_l0.clone()
+    model(torch.ones(2, 3))[0].sum().backward()
+    optimizer.step()
+    assert calls == ["grad", "accumulated"]
+    assert not torch.equal(model.weight_hh_l0, before)
+
+
+def test_a_filled_model_is_an_ordinary_one():
+    model = materialize(network(), seed=0)
+    assert b"hyperinit" not in pickle.dumps(model)
+    assert [set(vars(each)) for each in model[:2]] == [
+        set(vars(each)) for each in (nn.Linear(1, 1), nn.BatchNorm1d(1))
+    ]
+    assert model[0].weight.untyped_storage().resizable()  # as FSDP and DeepSpeed need
+
+
+def test_a_deferred_model_pickles_as_a_meta_model_and_is_freed_at_once():
+    model = network()
+    assert pickle.loads(pickle.dumps(model)).half()[0].weight.dtype == torch.float16
+    gc.disable()
+    try:
+        layer = weakref.ref(model[0])
+        del model
+        assert layer() is None
+    finally:
+        gc.enable()
