@@ -9,7 +9,13 @@ and ``num_batches_tracked``.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
+
+from hyperinit.core.sources import Source
+
+BATCH_COUNTER = "num_batches_tracked"  # the one part that a checkpoint or a framework may lack
 
 
 @dataclass(frozen=True)
@@ -26,3 +32,26 @@ class Convention:
     leaves: tuple[str, ...]
     transposed: bool = False
     extra_axis: int | None = None
+
+
+Conventions: TypeAlias = Mapping[str, Convention]  # one framework's, by role
+
+
+def convention(table: Conventions, role: str | None) -> Convention:
+    """A framework's convention for a role: PyTorch's, unless its table has another."""
+    return table.get(role or "") or Convention((role.partition(".")[2],) if role else ())
+
+
+def translated(stored: Source, saved: Convention, own: Convention, ndim: int) -> Source:
+    """A stored tensor as the loading framework lays it out, which is in ``ndim`` dimensions.
+
+    A framework may have layers with and without the extra axis, which moves no value.
+    """
+    shape = stored.shape
+    if saved.transposed != own.transposed and len(shape) == 2:
+        return stored.transpose((1, 0))
+    if (axis := saved.extra_axis) is not None and len(shape) == ndim + 1 and shape[axis] == 1:
+        return stored.reshape(shape[:axis] + shape[axis + 1 :])
+    if (axis := own.extra_axis) is not None and len(shape) == ndim - 1:
+        return stored.reshape((*shape[:axis], 1, *shape[axis:]))
+    return stored

@@ -1,0 +1,75 @@
+"""Turns whatever `load` was given as a checkpoint into lazy entries by name."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hyperinit.api.opening import open_contents
+from hyperinit.checkpoint.contents import Checkpoint, Contents, contents_of, weights_of
+from hyperinit.checkpoint.loading.combining import HeldPart
+from hyperinit.checkpoint.loading.fitting import Entry
+from hyperinit.checkpoint.stored import StoredTensor
+from hyperinit.core.backend import Backend
+from hyperinit.core.dtypes import Array, is_floating
+from hyperinit.core.errors import HyperinitError, UsageError, UsageTypeError
+from hyperinit.core.layout import Partial, held_spans
+from hyperinit.core.recipes import Replay, Unknown, Values
+from hyperinit.core.sources import Source
+from hyperinit.core.targets import recall_layout
+from hyperinit.plugins import choice
+
+
+def read_entries(checkpoint: object, add: bool) -> dict[str, Entry]:
+    """The weights, without any training state that is nested beside them."""
+    if isinstance(checkpoint, str | os.PathLike):
+        checkpoint = open_contents(checkpoint)
+    elif not isinstance(checkpoint, Mapping):
+        raise UsageTypeError(
+            "A checkpoint is a path, a URL or a mapping from names to tensors, not "
+            f"{type(checkpoint).__qualname__}."
+        )
+    contents = contents_of(checkpoint) if isinstance(checkpoint, Checkpoint) else checkpoint
+    if isinstance(contents, Contents) and contents.is_difference and not add:
+        raise UsageError(
+            f"{contents.where} holds differences, not weights. Load the base weights first, and "
+            "then this with mode='add'."
+        )
+    return weights_of(checkpoint, _as_stored)
+
+
+def _as_stored(value: Any) -> StoredTensor | None:
+    if isinstance(value, StoredTensor):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        numeric = value.dtype.kind in "biuc" or is_floating(value.dtype)
+        return StoredTensor(Values(np.asarray(value))) if numeric else None
+    owner = choice.find_owner(value) if hasattr(value, "shape") else None
+    if owner is None:
+        return None
+    try:
+        return StoredTensor(_source_of(owner.adapter(), value), owner.name)
+    except UsageError as error:
+        # It is refused only if the model asks for it.
+        return StoredTensor(Unknown(tuple(value.shape), "uint8", f"cannot be loaded. {error}"))
+
+
+def _source_of(backend: Backend, tensor: Any) -> Source:
+    spec, rank = recall_layout(tensor) or (backend.spec_of(tensor), backend.rank() or 0)
+    if Partial() in (spec.placements or ()):
+        raise UsageError("It is Partial: reduce it first.")
+
+    def read() -> Array:
+        try:
+            return backend.read(tensor)
+        except HyperinitError as error:
+            raise UsageError(f"A tensor in the mapping cannot be read. {error}") from error
+
+    # Read when its turn comes: a copy of all at once, from an accelerator, might not fit.
+    local = Replay(spec.local_shape(rank), spec.dtype, "read", read)
+    if local.shape == spec.shape:
+        return local
+    return HeldPart(spec.shape, local, held_spans(spec, rank))

@@ -1,0 +1,45 @@
+"""Tells a cast that keeps a tensor's meaning from one that does not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from hyperinit.core.dtypes import DType, is_floating
+
+
+def scales_among(keys: Iterable[str]) -> dict[str, str]:
+    """The keys that look like a quantiser's scales, by the name of what they lie in."""
+    parts = ((key, *key.rpartition(".")) for key in keys)
+    return {
+        parent: key
+        for key, parent, _, leaf in parts
+        if "scale" in leaf.lower() or leaf in ("SCB", "absmax")
+    }
+
+
+def scale_of(key: str, scales: dict[str, str]) -> str | None:
+    return scales.get(key) or scales.get(key.rpartition(".")[0])
+
+
+def refusal(stored: DType, wanted: DType, *, is_weight: bool, scale: str | None) -> str | None:
+    """Why a stored tensor cannot fill the model's, in words that follow its name.
+
+    ``scale`` is a key beside it that the model has no use for. Masks, positions and counters,
+    which are no weights, are saved in all kinds of dtypes, and convert freely.
+    """
+    dequantise = "Dequantise the checkpoint, or build the model with its quantised layers."
+    if scale and stored.itemsize == 1 and stored.kind != "b":
+        return f"is quantised: it is {stored}, and the model does not take {scale!r}. {dequantise}"
+    if stored.kind == "c" and wanted.kind != "c":
+        return f"is {stored}, and the model's {wanted} would lose its imaginary part."
+    if not is_weight or stored == wanted:
+        return None
+    # No quantiser writes 64 bits, while NumPy gives them to any whole number.
+    if stored.kind in "iu" and stored.itemsize < 8 and is_floating(wanted):
+        return f"is {stored}, so it is quantised and means nothing as {wanted}. {dequantise}"
+    if wanted.kind in "iu" and stored.kind != "b" and (is_floating(stored) or wanted.itemsize == 1):
+        return (
+            f"is {stored}, and a cast to the model's {wanted} would not quantise it. Load it into "
+            "a model that is not quantised, or convert it yourself."
+        )
+    return None

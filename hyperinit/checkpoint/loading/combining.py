@@ -1,0 +1,84 @@
+"""Lays stored values over others, adds them to others, and compares them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hyperinit.checkpoint.ranges import FileRange
+from hyperinit.core import boxes, kernel
+from hyperinit.core.boxes import Box
+from hyperinit.core.dtypes import FLOAT32, Array, DType, is_floating
+from hyperinit.core.sources import SCRATCH, Context, Mosaic, Piece, Source, Spans, joined
+
+_COMPARED_AT_ONCE = 1 << 20  # elements
+
+
+def overlaid(shard: Source, stored: Source, spans: Spans) -> Source:
+    """A rank's shard, with whatever a stored tensor of another size has for its ``spans``."""
+    for box, place in joined(spans):
+        if (common := boxes.intersect(box, boxes.whole(stored.shape))) is not None:
+            region = boxes.compose(place, boxes.within(box, common))
+            shard = shard.overwrite(region, stored.window(common))
+    return shard
+
+
+def add(base: Array, difference: Array, out: Array) -> None:
+    """Floats are added in at least float32, and rounded once."""
+    wide = [FLOAT32 if is_floating(a.dtype) and a.itemsize < 4 else a.dtype for a in (base, out)]
+    dtype = np.result_type(*wide, *([difference.dtype] if difference.itemsize > 4 else []))
+    with np.errstate(all="ignore"):
+        kernel.convert(np.asarray(base.astype(dtype) + difference.astype(dtype)), out)
+
+
+class Sum(Source):
+    """Weights and a difference of the same shape, added."""
+
+    def __init__(self, base: Source, difference: Source) -> None:
+        super().__init__(base.shape, base.dtype, base, difference)
+
+    def fill(self, box: Box, out: Array, context: Context) -> None:
+        base, difference = self.inputs
+        # The difference is read in one go, since each read may be a request to a server.
+        values = difference.compute(context, box)
+        for slab in boxes.slabs(out.shape, SCRATCH):
+            index = boxes.index_of(slab)
+            add(base.compute(context, boxes.compose(box, slab)), values[index], out[index])
+
+
+class HeldPart(Mosaic):
+    """A distributed tensor, of which this process has only the given spans."""
+
+    def __init__(self, shape: Sequence[int], local: Source, spans: Spans) -> None:
+        pieces = [Piece(box, local, place) for box, place in joined(spans)]
+        super().__init__(tuple(shape), local.dtype, pieces)
+        self.spans = spans
+
+    def covers(self, spans: Spans) -> bool:
+        return not all(spans) or all(
+            any(run.start <= span.start and span.stop <= run.stop for run in held)
+            for held, wanted in zip(self.spans, spans, strict=True)
+            for span in wanted
+        )
+
+
+def same_values(first: Source, second: Source, reads: list[int]) -> bool:
+    """Compare bit for bit, a slab at a time. Of two dtypes, the narrower one counts."""
+    if first.shape != second.shape:
+        return False
+    if _whereabouts(first) == _whereabouts(second):
+        return True
+    dtype: DType = min(first.dtype, second.dtype, key=lambda each: each.itemsize)
+    context = Context(reads=reads)
+    return all(
+        first.compute(context, box, dtype).tobytes()
+        == second.compute(context, box, dtype).tobytes()
+        for box in boxes.slabs(first.shape, _COMPARED_AT_ONCE, first.order)
+    )
+
+
+def _whereabouts(source: Source) -> object:
+    if isinstance(source, FileRange):
+        return str(source.file), source.offset, source.strides, source.dtype
+    return source

@@ -1,0 +1,131 @@
+"""Makes a stored tensor ready for one tensor of a model, or says why it cannot be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from hyperinit.checkpoint.loading import casting
+from hyperinit.checkpoint.loading.combining import HeldPart, same_values
+from hyperinit.checkpoint.loading.names import Copy
+from hyperinit.checkpoint.parts import Parts, join_all, split_dims
+from hyperinit.checkpoint.ranges import unreadable_in
+from hyperinit.checkpoint.stored import StoredTensor, saver_of, source_of
+from hyperinit.core.conventions import Conventions, convention, translated
+from hyperinit.core.recipes import Unknown
+from hyperinit.core.sources import Context, Source, cut
+from hyperinit.core.targets import Target
+
+Entry: TypeAlias = StoredTensor | Parts
+
+
+class Misfit(Exception):
+    """One of the problems that a load reports together."""
+
+
+def saver_in(entry: Entry) -> str | None:
+    return saver_of(entry.tensors[0] if isinstance(entry, Parts) else entry)
+
+
+@dataclass
+class Fitter:
+    """A checkpoint's entries, as seen by a model of one framework."""
+
+    entries: Mapping[str, Entry]
+    own: Conventions
+    conventions_of: Callable[[Entry], Conventions | None]  # None if nobody knows who saved it
+    unexpected: Sequence[str]
+    reads: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._scales = casting.scales_among(self.unexpected)
+        self._known_dims = split_dims(
+            [entry for entry in self.entries.values() if isinstance(entry, Parts)], {}
+        )
+        self._dims: dict[Parts, int | None] = {}
+
+    def fitted(self, target: Target, copy: Copy) -> Source:
+        """The whole stored tensor in the model's orientation. Its shape may not be the model's."""
+        entry = self.entries[copy.key]
+        for stored in entry.tensors if isinstance(entry, Parts) else [entry]:
+            self._check_values(target, copy.key, source_of(stored))
+        whole = self._joined(target, copy, entry) if isinstance(entry, Parts) else entry
+        source = self._oriented(target, copy, whole)
+        if isinstance(held := source_of(whole), HeldPart) and not (
+            source is held and held.shape == target.spec.shape and held.covers(target.spans)
+        ):
+            raise Misfit(
+                f"{copy.key!r} is a distributed tensor, and this process lacks parts of it that "
+                f"{target.info.name!r} needs. Gather it first, or save it and load the files."
+            )
+        return source
+
+    def check_ties(self, target: Target, sources: Mapping[str, Source]) -> None:
+        """Every rank compares all that is stored, so that all agree without communicating."""
+        if any(isinstance(source, HeldPart) for source in sources.values()):
+            sources = {key: cut(source, target.spans) for key, source in sources.items()}
+        (first_key, first), *others = sources.items()
+        for key, other in others:
+            if not same_values(first, other, self.reads):
+                raise Misfit(
+                    f"The model ties {first_key!r} and {key!r}, but the checkpoint has different "
+                    "values for them. Untie the model, or drop one of them from the checkpoint."
+                )
+
+    def warn_of_differing_copies(self) -> None:
+        """For tensors that each of several tensor-parallel files holds whole."""
+        join_all(self._dims, Context(reads=self.reads))
+
+    def _check_values(self, target: Target, key: str, source: Source) -> None:
+        if cause := source if isinstance(source, Unknown) else unreadable_in(source):
+            raise Misfit(f"{key!r} {cause.reason}")
+        info = target.info
+        is_weight = info.kind == "parameter" or "weight" in info.name.rpartition(".")[2]
+        scale = casting.scale_of(key, self._scales)
+        if why := casting.refusal(source.dtype, info.spec.dtype, is_weight=is_weight, scale=scale):
+            raise Misfit(f"{key!r} {why}")
+
+    def _joined(self, target: Target, copy: Copy, parts: Parts) -> StoredTensor:
+        """The model's shape tells along which dimension the files were cut."""
+        possible = parts.shapes().values()
+        fits = [
+            dim
+            for dim in possible
+            if self._oriented(target, copy, parts.join(dim)).shape == target.spec.shape
+        ]
+        known = self._known_dims.get(parts)
+        first, last = source_of(parts.tensors[0]), source_of(parts.tensors[-1])
+        # Slices are no copies, even if the model is as small as one of them.
+        if fits == [None] and known is not None and not same_values(first, last, self.reads):
+            fits = []
+        if not fits and (parts not in self._known_dims or known not in possible):
+            raise Misfit(
+                f"{copy.key!r} is in parts of shapes {[each.shape for each in parts.tensors]}, "
+                f"which do not join into the model's {target.spec.shape}. To load it with "
+                "mismatched=, give its dimension in open_checkpoint's split=."
+            )
+        self._dims[parts] = fits[0] if fits else known
+        return parts.join(self._dims[parts])
+
+    def _oriented(self, target: Target, copy: Copy, stored: StoredTensor) -> Source:
+        source, shape = source_of(stored), target.spec.shape
+        table = self.conventions_of(stored)
+        own = convention(self.own, copy.role)
+        saved = own if table is None else convention(table, copy.role)
+        square = len(shape) == 2 and shape[0] == shape[1] > 1
+        if square and table is None and own.transposed:
+            raise Misfit(
+                f"{copy.key!r} is a square linear weight, which frameworks store transposed or "
+                "not, and the checkpoint does not say which framework saved it. Pass saved_by=."
+            )
+        if copy.borrowed and saved.transposed != own.transposed:
+            # The layer that saved it is gone, and with it the knowledge of its kind.
+            if square:
+                raise Misfit(
+                    f"{copy.key!r} was tied to {target.info.name!r}, but whether it is stored "
+                    "transposed is not known. Add it to the checkpoint under the second name."
+                )
+            if source.shape == shape:
+                return source
+        return translated(source, saved, own, len(shape))

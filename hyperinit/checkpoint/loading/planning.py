@@ -1,0 +1,175 @@
+"""Decides what becomes of each tensor, and reports every problem before any is written."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from hyperinit.checkpoint.loading.fitting import Fitter, Misfit
+from hyperinit.checkpoint.loading.names import Copy, Matches
+from hyperinit.checkpoint.loading.policies import Policy
+from hyperinit.checkpoint.loading.report import LoadReport
+from hyperinit.core.conventions import BATCH_COUNTER
+from hyperinit.core.errors import MismatchError, listing, warn
+from hyperinit.core.recipes import Unknown
+from hyperinit.core.sources import Source, walk
+from hyperinit.core.targets import Target
+
+_SHOWN = 50  # problems of one kind
+
+
+@dataclass(frozen=True)
+class Policies:
+    missing: Policy
+    mismatched: Policy
+    unexpected: str
+
+
+@dataclass
+class LoadPlan:
+    """A tensor in both ``stored`` and ``initial`` overlaps, and one in neither is left alone."""
+
+    stored: dict[Target, Source] = field(default_factory=dict)  # whole, not yet cut
+    initial: list[Target] = field(default_factory=list)  # A real one has its initial values.
+    report: LoadReport = field(default_factory=LoadReport)
+
+
+def names_of(target: Target) -> list[str]:
+    return [info.name for info in target.infos]
+
+
+def lacks_recipe(target: Target) -> bool:
+    recipe = target.info.recipe
+    return recipe is not None and any(isinstance(source, Unknown) for source in walk(recipe))
+
+
+def is_counter(target: Target) -> bool:
+    """PyTorch's own loader does without it too."""
+    return (target.info.role or "").endswith(f".{BATCH_COUNTER}")
+
+
+def plan_load(
+    targets: Sequence[Target], matches: Matches, fitter: Fitter, policies: Policies
+) -> LoadPlan:
+    """Plan with global shapes only, so that every rank comes to the same verdict."""
+    if not matches.copies:
+        raise MismatchError(
+            "No name in the checkpoint matches one in the model. The checkpoint has "
+            f"{listing(fitter.entries, 4) or 'no tensors'}, and the model "
+            f"{listing((target.name for target in targets), 4) or 'no tensors'}. "
+            "Pass rename= to give the model's tensors the checkpoint's names."
+        )
+    planner = _Planner(fitter, policies)
+    for target in targets:
+        try:
+            planner.decide(target, matches.copies.get(target, []))
+        except Misfit as misfit:
+            planner.misfits.append(str(misfit))
+    planner.finish(matches.unexpected)
+    return planner.plan
+
+
+class _Planner:
+    def __init__(self, fitter: Fitter, policies: Policies) -> None:
+        self.fitter, self.policies = fitter, policies
+        self.plan = LoadPlan()
+        self.report = self.plan.report
+        self.misfits: list[str] = []
+        self.lacking: list[str] = []
+        self.tied: dict[Target, dict[str, Source]] = {}
+
+    def decide(self, target: Target, copies: Sequence[Copy]) -> None:
+        persistent = any(info.persistent for info in target.infos)
+        if copies and (persistent or lacks_recipe(target)):
+            self._found(target, copies)
+        elif persistent and not is_counter(target):
+            self._missing(target)
+        elif lacks_recipe(target) and self.policies.missing.of(names_of(target)) == "skip":
+            self.report.missing += names_of(target)
+        else:
+            self.plan.initial.append(target)
+
+    def _found(self, target: Target, copies: Sequence[Copy]) -> None:
+        sources = {copy.key: self.fitter.fitted(target, copy) for copy in copies}
+        source = sources[copies[0].key]
+        if source.shape != target.spec.shape and not self._overlaps(target, copies[0], source):
+            return
+        if len(sources) > 1:
+            self.tied[target] = sources
+        self.plan.stored[target] = source
+        self.report.loaded += names_of(target)
+
+    def _missing(self, target: Target) -> None:
+        self.report.missing += names_of(target)
+        policy = self.policies.missing.of(names_of(target))
+        if policy == "init":
+            self._initialize(target)
+        elif policy == "error":
+            self.lacking.append(_described(target))
+
+    def _overlaps(self, target: Target, copy: Copy, source: Source) -> bool:
+        self.report.mismatched += names_of(target)
+        policy, shape = self.policies.mismatched.of(names_of(target)), target.spec.shape
+        if policy == "init":
+            self._initialize(target)
+            return False
+        if policy == "error" or len(source.shape) != len(shape):
+            where = "" if copy.key == target.info.name else f" (as {copy.key!r})"
+            raise Misfit(
+                f"{target.info.name!r} has shape {shape} in the model, and {source.shape} in the "
+                f"checkpoint{where}. {_shape_advice(target, source)}"
+            )
+        if any(stored < size for stored, size in zip(source.shape, shape, strict=True)):
+            self._initialize(target)
+        return True
+
+    def _initialize(self, target: Target) -> None:
+        self.plan.initial.append(target)
+        self.report.initialized += names_of(target)
+
+    def finish(self, unexpected: list[str]) -> None:
+        self.report.unexpected = unexpected
+        for target, sources in self.tied.items():
+            try:
+                self.fitter.check_ties(target, sources)
+            except Misfit as misfit:
+                self.misfits.append(str(misfit))
+        problems = self.misfits[:_SHOWN]
+        if self.misfits[_SHOWN:]:
+            problems.append(f"{len(self.misfits) - _SHOWN} more tensors do not fit.")
+        if self.lacking:
+            more = f" and {len(self.lacking) - _SHOWN} more" if self.lacking[_SHOWN:] else ""
+            problems.append(
+                f"The checkpoint lacks {', '.join(self.lacking[:_SHOWN])}{more}. Pass "
+                "missing='init' or 'skip' to do without, or rename= or saved_by= if it has them "
+                "under other names."
+            )
+        surplus = f"The model has no tensor for the checkpoint's {listing(unexpected, _SHOWN)}."
+        if unexpected and self.policies.unexpected == "error":
+            problems.append(f"{surplus} Pass unexpected='ignore' to do without.")
+        elif unexpected and self.lacking:
+            problems.append(surplus)
+        if problems:
+            lines = "".join(f"\n- {problem}" for problem in problems)
+            raise MismatchError(
+                f"The checkpoint does not fit the model, which is unchanged:{lines}"
+            )
+        if unexpected and self.policies.unexpected == "warn":
+            warn(
+                f"The model has no tensor for the checkpoint's {listing(unexpected)}. Pass "
+                "unexpected='ignore' if that is meant."
+            )
+        self.fitter.warn_of_differing_copies()
+
+
+def _described(target: Target) -> str:
+    name = target.info.name
+    return repr(name) if name == target.name else f"{name!r} (as {target.name!r})"
+
+
+def _shape_advice(target: Target, source: Source) -> str:
+    if len(source.shape) != len(target.spec.shape):
+        return "Pass mismatched='init' to do without it."
+    if target.info.role == "linear.weight" and source.shape == target.spec.shape[::-1]:
+        return "If another framework saved it, say which with saved_by=."
+    return "Pass mismatched='overlap' to load what they have in common, or 'init'."

@@ -1,0 +1,31 @@
+"""What to do about a tensor that is missing, or stored in another shape."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from hyperinit.core.errors import UsageError, UsageTypeError
+
+
+def one_of(argument: str, value: object, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise UsageError(f"{argument} must be one of {list(choices)}, not {value!r}.")
+    return value
+
+
+class Policy:
+    """One choice for all tensors, or choices by glob pattern, of which the first match wins."""
+
+    def __init__(self, argument: str, value: object, choices: Sequence[str]) -> None:
+        rules = value if isinstance(value, Mapping) else {"*": value}
+        if not all(isinstance(pattern, str) for pattern in rules):
+            raise UsageTypeError(f"The keys of {argument} are name patterns, unlike in {value!r}.")
+        self._rules = {pattern: one_of(argument, each, choices) for pattern, each in rules.items()}
+
+    def of(self, names: Sequence[str]) -> str:
+        """The choice for a tensor, which may have several names."""
+        for pattern, choice in self._rules.items():
+            if any(fnmatchcase(name, pattern) for name in names):
+                return choice
+        return "error"
