@@ -98,6 +98,7 @@ def find_targets(
     for infos in tied.values():
         info = infos[0]
         spec, own_rank = recall_layout(info.tensor) or (info.spec, info.rank)
+        own_rank = rank if own_rank is None else own_rank  # An engine without a process group.
         local = info.local or (spec.mesh is not None and info.recipe is None)
         planned = plan is not None and spec.mesh is None
         if plan:
