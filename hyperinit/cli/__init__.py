@@ -36,7 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     failure = 1
     try:
-        arguments = _parser().parse_args(argv)
+        try:
+            arguments = _parser().parse_args(argv)
+        finally:
+            sys.stdout.flush()  # --help leaves from here, perhaps into a closed pipe.
         failure = arguments.failure
         # Only the report goes to standard output, whatever a plugin prints.
         with _plain_warnings(), _unwinding_on_signals(), redirect_stdout(sys.stderr):

@@ -1,0 +1,149 @@
+"""What `convert` writes. The safetensors library is the judge."""
+
+import json
+import os
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from hyperinit.checkpoint.formats.safetensors import DTYPES
+
+INDEX = "model.safetensors.index.json"
+
+
+def stored(*paths):
+    """By name: the dtype's code, the shape and the bytes."""
+    from safetensors import deserialize
+
+    return {
+        name: (entry["dtype"], entry["shape"], bytes(entry["data"]))
+        for path in paths
+        for name, entry in deserialize(Path(path).read_bytes())
+    }
+
+
+def header(path):
+    content = Path(path).read_bytes()
+    size = int.from_bytes(content[:8], "little")
+    return 8 + size, json.loads(content[8 : 8 + size])
+
+
+def test_every_dtype_and_shape_keeps_its_bits_and_is_aligned(cli, save):
+    noise = np.random.default_rng(0).integers(0, 256, 120, "uint8")
+    tensors = {name: noise.view(name)[:15].reshape(3, 5) for name in DTYPES.values()}
+    tensors |= {"bool": noise > 9, "scalar": np.float32(3), "empty": np.zeros((0, 4)), "": [1]}
+    source = save("a", tensors)
+    assert cli("convert", source, "out").status == 0
+    assert stored("out/model.safetensors") == stored(source)
+    start, entries = header("out/model.safetensors")
+    for name, array in tensors.items():
+        assert (start + entries[name]["data_offsets"][0]) % np.asarray(array).itemsize == 0
+
+
+def test_shards_and_their_index(cli, save, tmp_path):
+    sizes = {"t.1": 400, "t.2": 600, "t.3": 1, "t.10": 3000, "t.11": 1000}
+    source = save("a", {name: np.full(size, size % 251, "uint8") for name, size in sizes.items()})
+    report = cli("convert", source, "deep/out", "--max-shard-size", "1kB", "--json").json
+    files = [f"model-0000{n}-of-00004.safetensors" for n in (1, 2, 3, 4)]
+    assert report == {
+        "path": str(tmp_path / "deep/out"),
+        "saved_by": None,
+        "tensors": 5,
+        "bytes": 5001,
+        "files": [*files, INDEX],
+        "left_out": [],
+    }
+    assert json.loads(Path("deep/out", INDEX).read_text()) == {
+        "metadata": {"total_size": 5001},
+        "weight_map": dict(zip(sizes, [files[0], *files], strict=True)),
+    }
+    assert stored(*Path("deep/out").glob("*.safetensors")) == stored(source)
+    assert sorted(os.listdir()) == ["a", "deep"]
+    assert cli("diff", source, "deep/out").status == 0
+
+
+@pytest.mark.parametrize(("size", "count"), [("2KiB", 1), ("2KB", 2), ("2048", 1), ("1.5k", 2)])
+def test_sizes_are_decimal_unless_binary(cli, save, size, count):
+    save("a", {"x": np.zeros(128), "y": np.zeros(128)})
+    cli("convert", "a", "out", "--max-shard-size", size)
+    assert len(list(Path("out").glob("*.safetensors"))) == count
+
+
+def test_one_file(cli, save):
+    source = save("a", {"w": np.eye(3)})
+    assert "name a folder" in cli("convert", "a", "b.safetensors", "--max-shard-size", "1GB").err
+    assert cli("convert", "a", "b.safetensors").status == 0
+    assert sorted(os.listdir()) == ["a", "b.safetensors"]
+    assert stored("b.safetensors") == stored(source)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "saver"),
+    [({"format": "pt"}, "torch"), ({"hyperinit.saved_by": "paddle"}, "paddle"), ({}, None)],
+)
+def test_the_saving_framework_survives_any_number_of_conversions(cli, save, metadata, saver):
+    save("a", {"w": np.eye(3)}, **metadata)
+    cli("convert", "a", "b")
+    assert cli("convert", "b", "c", "--json").json["saved_by"] == saver
+    recorded = header("c/model.safetensors")[1]["__metadata__"]
+    assert recorded == {"format": "pt", "hyperinit.saved_by": saver or "unknown"}
+
+
+def test_only_floats_are_cast(cli, save):
+    weight = np.random.default_rng(0).normal(size=(5, 7)).astype("float32")
+    others = {"ids": [2**60 + 1], "mask": [True], "phase": np.complex64([1j])}
+    save("a", {"norm.scale": weight, **others})
+    expected = save("b", {"norm.scale": weight.astype(ml_dtypes.bfloat16), **others})
+    assert cli("convert", "a", "out", "--dtype", "bf16")[::2] == (0, "")
+    assert stored("out/model.safetensors") == stored(expected)
+
+
+@pytest.mark.parametrize(
+    ("weight", "dtype", "scale"),
+    [
+        ("weight", "float8_e4m3fn", "weight_scale_inv"),
+        ("qweight", "int32", "scales"),
+        ("weight", "uint8", "weight.absmax"),
+        ("weight", "int8", "SCB"),
+    ],
+)
+def test_quantised_weights_and_their_scales_stay_as_they_are(cli, save, weight, dtype, scale):
+    layer = {f"fc.{weight}": np.ones((2, 2), dtype), f"fc.{scale}": np.float32([1e-9])}
+    save("a", {**layer, "norm.weight": np.ones(2, "float32")})
+    expected = save("b", {**layer, "norm.weight": np.ones(2, "float16")})
+    [line] = cli("convert", "a", "out", "--dtype", "float16").err.splitlines()
+    assert line.startswith("hyperinit: warning: Not cast to float16")
+    assert f"'fc.{scale}'" in line
+    assert stored("out/model.safetensors") == stored(expected)
+
+
+@pytest.mark.parametrize(
+    ("saved", "value", "asked"),
+    [("float32", 7e4, "float16"), ("bfloat16", 7e4, "float16"), ("float32", 3.4e38, "bfloat16")],
+)
+def test_overflow_is_reported(cli, save, saved, value, asked):
+    save("a", {"large": np.array([1, -value], saved), "mask": np.array([-np.inf, np.nan], saved)})
+    assert "Values of 'large' are too large" in cli("convert", "a", "out", "--dtype", asked).err
+
+
+def test_config_and_tokenizer_come_along(cli, save):
+    folder = save("a/model.safetensors", {"w": np.eye(2)}).parent
+    quantization = {"dtype": "int4"}
+    config = {"torch_dtype": "float32", "text": {"model_type": "t", "dtype": "float32"}}
+    (folder / "config.json").write_text(json.dumps({**config, "quantization": quantization}))
+    (folder.parent / "blob").write_bytes(b"\xff pieces")
+    (folder / "tokenizer.model").symlink_to("../blob")  # as in the Hugging Face cache
+    for name in ("generation_config.json", "optimizer.pt", "notes.txt"):
+        (folder / name).write_text("{}")
+    assert "Copied config.json" in cli("convert", "a", "out", "--dtype", "float16").out
+    copied = ["config.json", "generation_config.json", "tokenizer.model"]
+    assert set(os.listdir("out")) == {*copied, INDEX, "model.safetensors"}
+    assert not Path("out/tokenizer.model").is_symlink()
+    assert Path("out/tokenizer.model").read_bytes() == b"\xff pieces"
+    assert json.loads(Path("out/config.json").read_text()) == {
+        "torch_dtype": "float16",
+        "text": {"model_type": "t", "dtype": "float16"},
+        "quantization": quantization,
+    }

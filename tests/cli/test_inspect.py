@@ -1,0 +1,49 @@
+import numpy as np
+
+
+def test_the_json_schema(cli, save):
+    path = save("m/model.safetensors", {"w": np.zeros((3, 4), "float16"), "n": 7}, format="pt")
+    whole = {"chunks": 1, "split_dims": []}
+    assert cli("inspect", "m", "--json").json == {
+        "path": str(path),
+        "format": "safetensors",
+        "saved_by": "torch",
+        "files": [{"path": str(path), "bytes": path.stat().st_size}],
+        "tensors": [
+            {"name": "n", "shape": [], "dtype": "int64", "bytes": 8, **whole},
+            {"name": "w", "shape": [3, 4], "dtype": "float16", "bytes": 24, **whole},
+        ],
+    }
+
+
+def test_the_table_lists_layers_in_order(cli, save):
+    path = save("a", {f"layers.{n}.w": np.zeros((16, 32), "float32") for n in (10, 2)})
+    assert cli("inspect", path).out.splitlines() == [
+        "tensor       shape     dtype     size",
+        "-----------  --------  -------  -----",
+        "layers.2.w   [16, 32]  float32  2 KiB",
+        "layers.10.w  [16, 32]  float32  2 KiB",
+        "",
+        f"Path:    {path}",
+        "Format:  safetensors",
+        f"Files:   1 ({path.stat().st_size / 1024:.2f} KiB)",
+        "Tensors: 2 (1,024 elements, 4 KiB of float32)",
+    ]
+
+
+def test_it_reads_only_the_header(cli, save_sparse, monkeypatch):
+    from hyperinit.checkpoint.paths import LocalPath
+
+    sizes, read_into = [], LocalPath._read_into
+
+    def counting(self, offset, buffer):
+        sizes.append(len(buffer))
+        read_into(self, offset, buffer)
+
+    monkeypatch.setattr(LocalPath, "_read_into", counting)
+    assert "64 MiB of float32" in cli("inspect", save_sparse("a", 64 << 20)).out
+    assert 0 < sum(sizes) < 1 << 16
+
+
+def test_a_checkpoint_without_tensors(cli, save):
+    assert "Tensors: 0 (0 elements)" in cli("inspect", save("a", {}, format="pt")).out
