@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -66,8 +66,12 @@ class Mesh:
         return f"Mesh.from_ranks({np.reshape(self.ranks, self.shape).tolist()}, {self.names})"
 
 
+class Placement:
+    """How a tensor lies along one mesh axis."""
+
+
 @dataclass(frozen=True, init=False, repr=False)
-class Shard:
+class Shard(Placement):
     """Split a dimension along a mesh axis, as ``torch.chunk`` does.
 
     ``segments`` gives the global sizes of the pieces of a fused dimension. Each is split on its
@@ -88,16 +92,13 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Replicate:
+class Replicate(Placement):
     """Every rank along a mesh axis holds the same values."""
 
 
 @dataclass(frozen=True)
-class Partial:
+class Partial(Placement):
     """The tensor is a reduction over a mesh axis. It can be described, but not filled."""
-
-
-Placement: TypeAlias = Shard | Replicate | Partial
 
 
 def as_placements(placements: object, mesh: Mesh, what: str) -> tuple[Placement, ...]:

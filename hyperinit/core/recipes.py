@@ -176,7 +176,7 @@ def _checked(source: Source, values: Array) -> Array:
 
 Operation: TypeAlias = Literal["add", "sub", "mul", "div", "max", "min", "erfinv"]
 
-_OPERATIONS: dict[str, Callable[..., Array]] = {
+_OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,

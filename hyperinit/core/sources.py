@@ -165,7 +165,8 @@ class View(Source):
         named = [axis.dim for axis in self.axes if axis.dim is not None]
         repeated = [dim for dim in range(out.ndim) if dim not in named]
         out = out.transpose(repeated + named)
-        first = out[(*(0 for _ in repeated), ...)]
+        corner: tuple[Any, ...] = (*(0 for _ in repeated), ...)
+        first = out[corner]
         as_base = first[(*(None if axis.dim is None else slice(None) for axis in self.axes), ...)]
         self.base.fill(viewed_box(self.axes, box), as_base, context)
         if first.size < out.size:

@@ -1,0 +1,1 @@
+"""hyperinit beside its peers, in one run: ``make bench``."""

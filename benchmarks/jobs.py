@@ -1,0 +1,162 @@
+"""Who competes at what, and the targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from benchmarks.measure import MIB, Contender
+
+
+@dataclass(frozen=True)
+class Target:
+    """``measure`` takes the median figures by contender, and gives a number to hold to a bound."""
+
+    claim: str
+    measure: Callable[[dict], float]
+    at_least: float = float("-inf")
+    at_most: float = float("inf")
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str
+    contenders: list[Contender]
+    targets: tuple[Target, ...] = ()
+    charted: bool = False
+
+
+def speed(peer, times, ours="hyperinit"):
+    claim = f"{ours}: times as fast as {peer}"
+    return Target(claim, lambda f: f[peer]["seconds"] / f[ours]["seconds"], at_least=times)
+
+
+def time(peer, times, ours="hyperinit"):
+    claim = f"{ours}: time, relative to {peer}"
+    return Target(claim, lambda f: f[ours]["seconds"] / f[peer]["seconds"], at_most=times)
+
+
+def overhead(ours="hyperinit", share=1.0):
+    claim = f"{ours}: peak above the weights{'' if share == 1 else ' and 5%'}, MiB"
+    return Target(claim, lambda f: (f[ours]["peak"] - share * f[ours]["held"]) / MIB, at_most=128)
+
+
+def loader(label, name, cache="warm", **options):
+    return Contender(label, "loading.load", (name, cache, *options.items()))
+
+
+def materializing(dtype, itemsize, *others):
+    contenders = [
+        Contender("hyperinit", "initializing.ours", (dtype,)),
+        Contender("PyTorch", "initializing.pytorch", (dtype,)),
+        Contender("writing memory once", "machine.write_once", (itemsize,)),
+        *others,
+    ]
+    peers = [speed(peer.label, 5) for peer in (contenders[1], *others)]
+    return Job(f"Initialise, {dtype}", contenders, (*peers, time("writing memory once", 1.3)), True)
+
+
+def on_framework(name):
+    ways = {"hyperinit": "materialize", name: "plain", "deferring 1.2 billion": "defer"}
+    deferring = Target(
+        "deferring 1.2 billion: peak, MiB",
+        lambda f: f["deferring 1.2 billion"]["peak"] / MIB,
+        at_most=64,
+    )
+    contenders = [Contender(n, "frameworks.matrices", (name.lower(), w)) for n, w in ways.items()]
+    return Job(f"Initialise on {name}", contenders, (speed(name, 8), deferring))
+
+
+def whole_loads(cache):
+    return [
+        loader("hyperinit", "ours", cache),
+        loader("hyperinit, mmap=True", "ours", cache, mmap=True),
+        Contender("a plain threaded read", "machine.read_once", (cache,)),
+        loader("transformers", "transformers", cache),
+    ]
+
+
+def pair(function, labels):
+    return [Contender(label, function, (argument,)) for label, argument in labels.items()]
+
+
+LIBRARIES = {"hyperinit": "hyperinit", "accelerate": "accelerate"}
+
+JOBS = {
+    "float32": materializing("float32", 4, Contender("JAX", "frameworks.jax_normal")),
+    "bfloat16": materializing("bfloat16", 2),
+    "paddle": on_framework("Paddle"),
+    "mindspore": on_framework("MindSpore"),
+    "shards": Job(
+        "Initialise one shard of 1 GiB",
+        [
+            Contender("normal rows", "initializing.one_shard", ("normal_", 0)),
+            Contender("truncated normal", "initializing.one_shard", ("trunc_normal_", 0)),
+            Contender("256 columns", "initializing.one_shard", ("normal_", 1)),
+        ],
+        (time("normal rows", 1.5, "truncated normal"), time("normal rows", 1.5, "256 columns")),
+    ),
+    "70b": Job(
+        "Initialise one rank of Llama 70B, bfloat16",
+        pair("initializing.one_rank_of_70b", {"1 of 128": 128, "1 of 32": 32}),
+        (overhead("1 of 128", 1.05), time("1 of 128", 4, "1 of 32")),
+    ),
+    "defer": Job(
+        "Defer Llama 70B", pair("initializing.defer_70b", LIBRARIES), (speed("accelerate", 1),)
+    ),
+    "first": Job("The first block in a process", pair("frameworks.first_block", LIBRARIES)),
+    "tensors": Job(
+        "Initialise small tensors",
+        pair("initializing.small_tensors", {"10,000": 10_000, "100,000": 100_000}),
+        (time("10,000", 12, "100,000"),),
+    ),
+    "mesh": Job(
+        "Initialise equal shards on two meshes",
+        pair("initializing.on_a_mesh", {"16 ranks": 16, "16,384 ranks": 16_384}),
+        (time("16 ranks", 1, "16,384 ranks"),),
+    ),
+    "load": Job(
+        "Load, warm cache",
+        [
+            *whole_loads("warm"),
+            loader("accelerate", "accelerate"),
+            loader("safetensors", "safetensors"),
+            loader("torch.distributed.checkpoint", "dcp"),
+            loader("hyperinit, the same files", "ours_dcp"),
+            loader("1 of 8 by rows", "ours", split=0),
+            loader("1 of 8 by columns", "ours", split=1),
+        ],
+        (
+            time("a plain threaded read", 1.25),
+            overhead(),
+            speed("transformers", 1, "hyperinit, mmap=True"),
+            time("hyperinit", 1 / 6, "1 of 8 by rows"),
+            time("hyperinit", 1 / 4, "1 of 8 by columns"),
+            Target(
+                "1 of 8 by rows: bytes read, relative to the shard",
+                lambda f: f["1 of 8 by rows"]["bytes_read"] / f["1 of 8 by rows"]["held"],
+                at_most=1.1,
+            ),
+        ),
+        charted=True,
+    ),
+    "cast": Job(
+        "Load with a cast to bfloat16",
+        [
+            loader("hyperinit", "ours", dtype="bfloat16"),
+            loader("transformers", "transformers", dtype="bfloat16"),
+        ],
+        (speed("transformers", 1), overhead()),
+        charted=True,
+    ),
+    "cold": Job("Load, cold cache", whole_loads("cold"), charted=True),
+    "import": Job(
+        "Import",
+        pair("machine.import_module", {"hyperinit": "hyperinit", "NumPy": "numpy"}),
+        (
+            Target(
+                "hyperinit: time above NumPy's, ms",
+                lambda f: 1000 * (f["hyperinit"]["seconds"] - f["NumPy"]["seconds"]),
+                at_most=50,
+            ),
+        ),
+    ),
+}
