@@ -4,7 +4,7 @@ from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
-from keras import Layer, device, initializers
+from keras import Layer, Variable, device, initializers
 from keras.src.backend.common.global_state import GLOBAL_STATE_TRACKER as thread_state
 
 from hyperinit import init_on_device
@@ -24,6 +24,7 @@ class KerasTensorsStayReal(torch.overrides.TorchFunctionMode):
 @contextmanager
 def patches():
     plain_add, plain_post_build = Layer.add_weight, Layer._post_build
+    plain_initialize = Variable._initialize
 
     def add_weight(layer, shape=None, initializer=None, *args, trainable=True, **options):
         block = blocks.current
@@ -41,7 +42,15 @@ def patches():
         if blocks.current is None:
             plain_post_build(layer)
 
-    with patched(Layer, "add_weight", add_weight), patched(Layer, "_post_build", post_build):
+    def initialize(variable, value):
+        with init_on_device("cpu", backend="torch") if blocks.current else nullcontext():
+            plain_initialize(variable, value)
+
+    with (
+        patched(Layer, "add_weight", add_weight),
+        patched(Layer, "_post_build", post_build),
+        patched(Variable, "_initialize", initialize),
+    ):
         yield
 
 

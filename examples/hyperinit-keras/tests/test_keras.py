@@ -52,7 +52,8 @@ def test_other_tensors_are_real_and_right_though_pytorchs_block_was_open_too():
         layer = keras.Layer()
         layer.table = keras.ops.ones((512, 512)) * 2
         layer.counts = keras.Variable("ones", (512, 512), trainable=False)
-    for tensor, value in [(layer.table, 2), (layer.counts.value, 1)]:
+        layer.copied = keras.Variable(keras.ops.full((512, 512), 3.0))
+    for tensor, value in [(layer.table, 2), (layer.counts.value, 1), (layer.copied.value, 3)]:
         assert (tensor == value).all()
 
 
