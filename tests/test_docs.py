@@ -47,7 +47,9 @@ def backends_of(script):
 
 def case(path, script):
     needed = backends_of(script)
-    marks = [pytest.mark.backend(*needed), pytest.mark.together] if needed else []
+    marks = [pytest.mark.backend(*needed)] if needed else []
+    if needed and path in PAGES:  # The choice of a backend depends on what else is installed.
+        marks.append(pytest.mark.together)
     if re.search(r"hf://|from_pretrained\(\"[\w-]+/", script):
         marks.append(pytest.mark.published)
     return pytest.param(path, marks=marks, id=str(path.relative_to(ROOT)))

@@ -48,10 +48,10 @@ def patch_at_each_entry(wrap, monkeypatch):
 def patch_once_for_good(wrap, monkeypatch):
     from torch import nn
 
-    from hyperinit.platforms.torch import blocks
+    from hyperinit.platforms.torch.backend import TorchBackend
 
-    # It does no harm outside a block, so only a look at the framework can find it.
-    monkeypatch.setattr(nn.Module, "__init__", blocks._constructing(nn.Module.__init__))
+    # It changes no behaviour, so only a look at the framework can find it.
+    monkeypatch.setattr(nn.Module, "describe", TorchBackend.describe, raising=False)
 
 
 def changing_draws(change):
