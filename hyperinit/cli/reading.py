@@ -6,12 +6,13 @@ import argparse
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from hyperinit.api.opening import open_checkpoint
+from hyperinit.api.opening import open_contents
 from hyperinit.api.summary.text import counted
-from hyperinit.checkpoint.contents import Contents, contents_of, weights_of
+from hyperinit.checkpoint.contents import Checkpoint, Contents, weights_of
+from hyperinit.checkpoint.parts import Parts, split_dims
 from hyperinit.checkpoint.ranges import unreadable_in
 from hyperinit.checkpoint.stored import StoredTensor, saver_of, source_of
-from hyperinit.core.errors import CheckpointError, listing, warn
+from hyperinit.core.errors import CheckpointError, UsageError, listing, warn
 from hyperinit.core.sources import Source
 
 CHECKPOINT = "a file, a folder, hf://org/name or a URL"
@@ -62,7 +63,15 @@ class Selection:
 
 
 def select(path: str, arguments: argparse.Namespace) -> Selection:
-    checkpoint = open_checkpoint(path, split=split_of(arguments))
+    contents = open_contents(path)
+    parts = [entry for entry in contents.tensors.values() if isinstance(entry, Parts)]
+    dims = split_dims(parts, split := split_of(arguments))
+    if unknown := [each.name for each in parts if each not in dims]:
+        raise UsageError(
+            f"The files in {path} do not say how they split {listing(unknown)}. Pass --split "
+            "'PATTERN=DIM', with none as the dimension of a tensor that every file holds whole."
+        )
+    checkpoint = Checkpoint(contents, split)
     tensors = dict(checkpoint) if arguments.all else weights_of(checkpoint)
     if not tensors:
         raise CheckpointError(f"{path} holds no tensors. Give the path of the weights.")
@@ -77,7 +86,7 @@ def select(path: str, arguments: argparse.Namespace) -> Selection:
             f"Left out {counted(len(left_out), 'tensor')} that {path} holds beside the weights: "
             f"{listing(left_out, 3)}. Pass --all to take everything."
         )
-    return Selection(contents_of(checkpoint), sources, left_out, common_saver(tensors.values()))
+    return Selection(contents, sources, left_out, common_saver(tensors.values()))
 
 
 def common_saver(tensors: Iterable[StoredTensor]) -> str | None:

@@ -55,11 +55,12 @@ def test_every_rank_knows_what_all_get_under_fsdp_over_tensor_parallelism():
     promises, held = [], []
     for rank in range(6):
         with playing(rank, 6):
-            mesh = init_device_mesh("cpu", (3, 2), mesh_dim_names=("dp", "tp"))
+            dp, tp = f"dp{rank}", f"tp{rank}"  # Equal meshes would meet another rank's in caches.
+            mesh = init_device_mesh("cpu", (3, 2), mesh_dim_names=(dp, tp))
             with hyperinit.init_empty_weights(backend="torch"):
                 model = nn.Sequential(nn.Linear(7, 8), nn.Linear(8, 7), nn.BatchNorm1d(7))
-            parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
-            fully_shard(model, mesh=mesh["dp"])
+            parallelize_module(model, mesh[tp], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+            fully_shard(model, mesh=mesh[dp])
             promises.append(hyperinit.summary(model).bytes_per_rank)
             hyperinit.materialize(model, seed=0)
             promises.append(hyperinit.summary(model).bytes_per_rank)
