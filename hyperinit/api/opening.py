@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from hyperinit.core.errors import UsageError, UsageTypeError
+from hyperinit.core.errors import BackendError, UsageTypeError
 from hyperinit.plugins.registry import registry
 
 if TYPE_CHECKING:
@@ -43,5 +43,6 @@ def open_contents(path: str | os.PathLike[str], format: str | None = None) -> Co
 
     known = registry()
     if not known.formats:
-        raise UsageError("No checkpoint format is registered. Install hyperinit again, with pip.")
+        cause = known.failures.get("formats", "Its entry point is missing.")
+        raise BackendError(f"hyperinit's formats are not registered. {cause} Install it again.")
     return read_contents(locate(path), known.formats, format)

@@ -68,9 +68,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         return len(self._tensors)
 
     def __repr__(self) -> str:
-        return (
-            f"<{len(self)} tensors in {self._contents.where} ({self._contents.format})>"
-        )
+        return f"<{len(self)} tensors in {self._contents.where} ({self._contents.format})>"
 
 
 def _joined(contents: Contents, split: Mapping[str, int | None]) -> dict[Keys, StoredTensor]:

@@ -77,6 +77,10 @@ def read_contents(
         formats = [formats[known.index(wanted)]]
     if not path.is_folder():
         return _read_file_or_index(path, formats)
+    listed = path.names()
+    for name, format in _USUAL_NAMES.items():
+        if wanted in (None, format) and (name in listed or (path / name).is_file()):
+            return _read_file_or_index(path / name, formats)
     found = _format_of(path, formats)
     return _read(path, found) if found else _read_folder(path, formats, wanted)
 
@@ -117,9 +121,6 @@ def _read_folder(
     folder: CheckpointPath, formats: Sequence[CheckpointFormat], wanted: str | None
 ) -> Contents:
     listed = folder.names()
-    for name, format in _USUAL_NAMES.items():
-        if wanted in (None, format) and (name in listed or (folder / name).is_file()):
-            return _read_file_or_index(folder / name, formats)
     names = [name for name in listed if not _NEVER_WEIGHTS.fullmatch(name) and ":" not in name]
     for patterns in _LIKELY_NAMES:
         files = [folder / n for n in names if any(fnmatchcase(n, each) for each in patterns)]

@@ -49,12 +49,25 @@ def flatten(tree: object, where: object, tensor_of: Callable[[Any], T | None]) -
         holds_tensors[id(value)] = False
         kept.append(value)
         items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        results = [visit(child, (*keys, *_segments(key))) for key, child in items]
+        results = [visit(child, (*keys, *_segments(key))) for key, child in items if _is_name(key)]
         holds_tensors[id(value)] = any(results)
         return holds_tensors[id(value)]
 
     visit(tree, ())
     return found
+
+
+def _is_name(key: object) -> bool:
+    return isinstance(key, str | int | float | tuple)
+
+
+def keys_of(name: str, nesting: object) -> Keys:
+    """The keys that a distributed checkpoint flattened into a name, if it tells them."""
+    if isinstance(nesting, list) and len(nesting) <= MAX_DEPTH:
+        keys = tuple(map(str, nesting))
+        if ".".join(keys) == name:
+            return keys
+    return (name,)
 
 
 def _segments(key: object) -> Keys:

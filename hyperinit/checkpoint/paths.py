@@ -74,10 +74,7 @@ class CheckpointPath(ABC):
         if offset < 0 or size < 0:
             raise CheckpointError(f"{self} is damaged: it gives a negative offset or length.")
         if offset + size > self.size:
-            raise CheckpointError(
-                f"{self} is cut off or damaged: it has {self.size} bytes, and its contents need "
-                f"{offset + size}. Copy or download it again."
-            )
+            raise cut_off(self, offset + size)
 
     @abstractmethod
     def _child(self, relative: str) -> CheckpointPath: ...
@@ -176,6 +173,13 @@ class LocalPath(CheckpointPath):
 
 def _identity_of(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def cut_off(file: CheckpointPath, needed: int) -> CheckpointError:
+    return CheckpointError(
+        f"{file} is cut off or damaged: it has {file.size} bytes, and its contents need {needed}. "
+        "Copy or download it again."
+    )
 
 
 def changed(path: CheckpointPath) -> CheckpointError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,12 +15,18 @@ from hyperinit.checkpoint.ranges import FileRange, extent, row_major, unreadable
 from hyperinit.core import boxes
 from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import FLOAT32, Array, DType, as_dtype, is_floating
-from hyperinit.core.errors import CheckpointError, UsageError, UsageIndexError, UsageTypeError
+from hyperinit.core.errors import CheckpointError, UsageError, UsageTypeError
+from hyperinit.core.indexing import read_index
 from hyperinit.core.recipes import Values
-from hyperinit.core.sources import Axis, Context, Mosaic, Piece, Source
+from hyperinit.core.sources import Context, Mosaic, Piece, Source
 
 MAX_DIMENSIONS = 32
 MAX_EXPANDED_BYTES = 64 << 20  # of a tensor whose strides repeat elements
+
+_PLAIN_DTYPES = re.compile(
+    r"bool|u?int(8|16|32|64)|float(16|32|64)|bfloat16|complex(64|128)"
+    r"|float8_(e4m3fn|e4m3fnuz|e5m2|e5m2fnuz|e8m0fnu)"
+)
 
 
 class StoredTensor:
@@ -45,17 +52,7 @@ class StoredTensor:
 
     def __getitem__(self, index: Any) -> StoredTensor:
         """Takes integers, slices with positive steps, ``None`` and ``...``."""
-        shape: list[int] = []
-        axes: list[Axis] = []
-        for entry in _spelled_out(index, self.shape):
-            if entry is None:
-                shape.append(1)
-            elif isinstance(span := _picked(entry, self.shape[len(axes)]), int):
-                axes.append(Axis(span))
-            else:
-                axes.append(Axis(span.start, span.step if len(span) > 1 else 1, len(shape)))
-                shape.append(len(span))
-        return StoredTensor(self._source.view(tuple(shape), axes), self._saved_by)
+        return StoredTensor(read_index(self._source, index), self._saved_by)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -64,37 +61,6 @@ class StoredTensor:
 
     def __repr__(self) -> str:
         return f"StoredTensor(shape={self.shape}, dtype={dtype_name(self)})"
-
-
-def _spelled_out(index: Any, shape: Shape) -> list[Any]:
-    """An index with one entry for each dimension, beside its ``None``s."""
-    entries = list(index) if isinstance(index, tuple) else [index]
-    dots = [place for place, entry in enumerate(entries) if entry is ...]
-    spare = len(shape) - sum(entry is not None and entry is not ... for entry in entries)
-    if spare < 0 or len(dots) > 1:
-        raise UsageIndexError(f"The index {index!r} does not fit the shape {shape}.")
-    place = dots[0] if dots else len(entries)
-    entries[place : place + 1] = [slice(None)] * spare
-    return entries
-
-
-def _picked(entry: Any, size: int) -> int | range:
-    try:
-        if isinstance(entry, bool):
-            raise TypeError
-        picked: int | range = range(size)[entry]
-        if isinstance(picked, range) and picked.step < 0:
-            raise ValueError
-    except IndexError:
-        raise UsageIndexError(f"The index {entry} is outside a dimension of {size}.") from None
-    except ValueError:
-        raise UsageError(f"A stored tensor takes only positive steps, not {entry}.") from None
-    except TypeError:
-        raise UsageTypeError(
-            f"A stored tensor takes integers, slices, None and ... as indices, not {entry!r}. "
-            "Join slices with hyperinit.concat, or read it with numpy.asarray first."
-        ) from None
-    return picked
 
 
 def concat(tensors: Iterable[StoredTensor | Array], dim: int) -> StoredTensor:
@@ -197,6 +163,11 @@ def sizes(file: CheckpointPath, values: object, *, bounded: bool = True) -> Shap
         if fits and not (bounded and math.prod(filter(None, found)) >> 58):
             return found
     raise CheckpointError(f"{file} is damaged: it gives an impossible shape, stride or offset.")
+
+
+def known_dtype(name: str) -> DType | None:
+    """The dtype that a file calls by NumPy's name, unless it is packed or unknown."""
+    return as_dtype(name) if _PLAIN_DTYPES.fullmatch(name) else None
 
 
 def source_of(tensor: StoredTensor) -> Source:

@@ -22,10 +22,6 @@ class UsageTypeError(HyperinitError, TypeError):
     """An argument is of the wrong kind."""
 
 
-class UsageIndexError(HyperinitError, IndexError):
-    """An index lies outside a tensor."""
-
-
 class UnknownNameError(HyperinitError, KeyError):
     """A checkpoint has no tensor of the given name."""
 

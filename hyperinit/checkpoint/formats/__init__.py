@@ -13,6 +13,24 @@ if TYPE_CHECKING:
 # The same marker as `hyperinit.hookimpl`, which this layer cannot import.
 @pluggy.HookimplMarker("hyperinit")
 def hyperinit_checkpoint_formats() -> list[CheckpointFormat]:
+    from hyperinit.checkpoint.formats.llama import Llama, LlamaDifference
+    from hyperinit.checkpoint.formats.mindspore_distributed import MindSporeDistributed
+    from hyperinit.checkpoint.formats.mindspore_save import MindSporeSave
+    from hyperinit.checkpoint.formats.paddle_distributed import PaddleDistributed
+    from hyperinit.checkpoint.formats.paddle_save import PaddleSave
     from hyperinit.checkpoint.formats.safetensors import Safetensors
+    from hyperinit.checkpoint.formats.torch_distributed import TorchDistributed
+    from hyperinit.checkpoint.formats.torch_save import TorchSave
 
-    return [Safetensors()]
+    # The first that recognises a path reads it. Paddle's takes any pickle, so it comes last.
+    return [
+        Safetensors(),
+        TorchSave(),
+        TorchDistributed(),
+        Llama(),
+        LlamaDifference(),
+        MindSporeSave(),
+        MindSporeDistributed(),
+        PaddleDistributed(),
+        PaddleSave(),
+    ]

@@ -49,6 +49,9 @@ class Safetensors(CheckpointFormat):
             raise damaged(path, f"its {SAVED_BY_KEY!r} is not a name")
         spans = {n: sizes(path, e["data_offsets"], bounded=False) for n, e in header.items()}
         _check_back_to_back(path, spans, 8 + header_size)
+        for name in header.keys() & metadata.keys():
+            if metadata[name] == "Int4":  # how MindSpore marks two values in each byte
+                header[name]["dtype"] = "Int4"
         return {
             name: _tensor(path, name, entry, 8 + header_size, saved_by)
             for name, entry in header.items()

@@ -1,0 +1,151 @@
+"""``torch.distributed.checkpoint``: pickled metadata, and chunks that ``torch.save`` wrote."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+from hyperinit.checkpoint.chunks import assemble
+from hyperinit.checkpoint.damage import damaged, parsing, refuse_stand_in
+from hyperinit.checkpoint.format import CheckpointFormat
+from hyperinit.checkpoint.formats.torch_save import read_archive, tensor_of
+from hyperinit.checkpoint.nesting import Keys, keys_of
+from hyperinit.checkpoint.paths import CheckpointPath, stream
+from hyperinit.checkpoint.pickles import PickleReader, maker_of, starts_a_pickle
+from hyperinit.checkpoint.ranges import Lazy, Unreadable, quantised
+from hyperinit.checkpoint.stored import (
+    StoredTensor,
+    known_dtype,
+    sizes,
+    source_of,
+)
+from hyperinit.core.boxes import Shape
+from hyperinit.core.dtypes import DType
+from hyperinit.core.sources import Source
+
+
+@dataclass
+class _Chunk:
+    corner: Shape
+    shape: Shape
+    file: CheckpointPath
+    span: range
+    transformed: bool
+
+
+@dataclass
+class _Tensor:
+    keys: Keys
+    shape: Shape
+    dtype: str
+    chunks: list[_Chunk] = field(default_factory=list)
+
+
+class TorchDistributed(CheckpointFormat):
+    name = "torch-distributed"
+
+    def recognizes(self, path: CheckpointPath) -> bool:
+        if path.is_folder():
+            return bool(_metadata_files(path))
+        return starts_a_pickle(path.head) and b"torch.distributed.checkpoint" in path.head[:64]
+
+    def read(self, path: CheckpointPath) -> dict[Keys, StoredTensor]:
+        tensors: dict[str, _Tensor] = {}
+        files = _metadata_files(path) if path.is_folder() else [path]
+        for file in files:
+            refuse_stand_in(file)
+            with parsing(file, "the metadata of torch.distributed.checkpoint"):
+                _add_metadata(file, tensors)
+        _check_spans([chunk for tensor in tensors.values() for chunk in tensor.chunks], files[0])
+        return {
+            tensor.keys: StoredTensor(_source(files[0], name, tensor), "torch")
+            for name, tensor in tensors.items()
+        }
+
+
+def _metadata_files(folder: CheckpointPath) -> list[CheckpointPath]:
+    """One for all ranks or, if they saved without collectives, one for each."""
+    names = folder.names()
+    if ".metadata" in names or not names:
+        return [file] if (file := folder / ".metadata").is_file() else []
+    return [folder / name for name in names if re.fullmatch(r"__\d+\.metadata", name)]
+
+
+def _add_metadata(file: CheckpointPath, tensors: dict[str, _Tensor]) -> None:
+    metadata = PickleReader(file, stream(file)).read().state
+    data_file = cache(file.parent.__truediv__)
+
+    def size(value: Any) -> Shape:
+        return sizes(file, value.args[0] if maker_of(value, "torch") else value)
+
+    places = {
+        (index.state["fqn"], size(index.state["offset"])): place.state
+        for index, place in metadata["storage_data"].items()
+        if index.state.get("offset") is not None
+    }
+    nesting = metadata.get("planner_data")
+    for name, entry in metadata["state_dict_metadata"].items():
+        if maker_of(entry, "torch") != "TensorStorageMetadata":
+            continue
+        properties = entry.state["properties"].state
+        dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+        keys = keys_of(name, nesting.get(name) if isinstance(nesting, dict) else None)
+        described = _Tensor(keys, size(entry.state["size"]), dtype.name)
+        tensor = tensors.setdefault(name, described)
+        if (tensor.shape, tensor.dtype) != (described.shape, described.dtype):
+            raise damaged(file, f"it describes {name!r} differently from the other ranks")
+        replicas = {(chunk.corner, chunk.shape) for chunk in tensor.chunks}
+        for chunk in entry.state["chunks"]:
+            corner, shape = size(chunk.state["offsets"]), size(chunk.state["sizes"])
+            if not math.prod(shape) or (corner, shape) in replicas:
+                continue
+            if (place := places.pop((name, corner), None)) is None:
+                raise damaged(
+                    file, f"the chunk of {name!r} at {corner} is repeated, or has no file"
+                )
+            start, length = sizes(file, [place["offset"], place["length"]], bounded=False)
+            home, span = data_file(place["relative_path"]), range(start, start + length)
+            transformed = bool(place.get("transform_descriptors"))
+            tensor.chunks.append(_Chunk(corner, shape, home, span, transformed))
+
+
+def _check_spans(chunks: list[_Chunk], metadata: CheckpointPath) -> None:
+    by_file = defaultdict(list)
+    for chunk in chunks:
+        by_file[chunk.file].append(chunk.span)
+    for file, spans in by_file.items():
+        spans.sort(key=lambda span: span.start)
+        if any(after.start < before.stop for before, after in itertools.pairwise(spans)):
+            raise damaged(metadata, f"the chunks that it lists in {file.name} overlap")
+        if file.size < spans[-1].stop:
+            refuse_stand_in(file)
+            file._require(0, spans[-1].stop)
+
+
+def _source(metadata: CheckpointPath, name: str, tensor: _Tensor) -> Source:
+    if (dtype := known_dtype(tensor.dtype)) is None:
+        return quantised(metadata, tensor.shape, tensor.dtype)
+    if any(chunk.transformed for chunk in tensor.chunks):
+        advice = "Save it without the storage writer's extensions."
+        return Unreadable(metadata, tensor.shape, "a compressed or encoded stream", advice)
+    chunks = []
+    for chunk in tensor.chunks:
+        if math.prod(chunk.shape) * dtype.itemsize > len(chunk.span):
+            raise damaged(metadata, f"a chunk of {name!r} has too few bytes for {chunk.shape}")
+        find = partial(_read_chunk, name, chunk, dtype)
+        chunks.append((chunk.corner, Lazy(chunk.file, chunk.shape, dtype, find)))
+    return assemble(metadata, name, tensor.shape, dtype, chunks)
+
+
+def _read_chunk(name: str, chunk: _Chunk, dtype: DType) -> Source:
+    with parsing(chunk.file, "chunks that torch.save wrote"):
+        tree, storages = read_archive(chunk.file, chunk.span)
+        found = tensor_of(tree, chunk.file, storages)
+    if found is None or (found.shape, found.dtype) != (chunk.shape, dtype):
+        raise damaged(chunk.file, f"its chunk of {name!r} is not the one that the metadata lists")
+    return source_of(found)

@@ -1,0 +1,218 @@
+"""Files behind fsspec URLs, read by range requests."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+from urllib.parse import quote, unquote, urlsplit, urlunsplit
+
+from hyperinit.checkpoint.paths import CheckpointPath, LocalPath, changed
+from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError
+
+T = TypeVar("T")
+
+RETRY_SECONDS = (0.25, 1.0, 4.0)  # the waits between attempts
+TIMEOUT_SECONDS = 60  # of silence from a web server
+
+_MAX_WHOLE_BYTES = 4 << 20
+
+
+def remote_path(url: str) -> CheckpointPath:
+    try:
+        import fsspec
+
+        if url.startswith(("http://", "https://")):
+            import aiohttp
+
+            timeout = aiohttp.ClientTimeout(None, None, TIMEOUT_SECONDS, TIMEOUT_SECONDS)
+            options = {"timeout": timeout, "trust_env": True}
+            return WebPath(fsspec.filesystem("http", client_kwargs=options), url)
+        filesystem, path = fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError, OSError) as error:
+        advice = " URLs need `pip install hyperinit[remote]`." * isinstance(error, ImportError)
+        raise CheckpointError(f"{_public(url)} cannot be opened: {error}.{advice}") from error
+    return LocalPath(path) if url.startswith("file://") else RemotePath(filesystem, path)
+
+
+def _public(url: str) -> str:
+    """Without the password and the query, which may be a signature: messages end up in logs."""
+    start, slashes, rest = url.partition("?")[0].partition("://")
+    host, slash, path = rest.partition("/")
+    return start + slashes + host.rpartition("@")[2] + slash + path
+
+
+class RemotePath(CheckpointPath):
+    """A path in any of fsspec's file systems."""
+
+    def __init__(self, filesystem: Any, path: str) -> None:
+        self._filesystem, self._path = filesystem, path
+
+    def __str__(self) -> str:
+        return _public(self._filesystem.unstrip_protocol(self._path))
+
+    def is_file(self) -> bool:
+        return self._info.get("type") == "file"
+
+    def is_folder(self) -> bool:
+        return self._info.get("type") == "directory"
+
+    def names(self) -> list[str]:
+        return self._names if self.is_folder() else []
+
+    @property
+    def parent(self) -> RemotePath:
+        return RemotePath(self._filesystem, posixpath.dirname(self._path.rstrip("/")))
+
+    @property
+    def size(self) -> int:
+        if not self.is_file():
+            raise CheckpointNotFoundError(f"{self} does not exist.")
+        if self._info.get("size") is None:
+            raise CheckpointError(f"The server does not tell the size of {self}. Download it.")
+        return int(self._info["size"])
+
+    @cached_property
+    def _info(self) -> dict[str, Any]:
+        try:
+            return self._patiently(self._describe)
+        except CheckpointNotFoundError:
+            return {}
+
+    def _describe(self) -> dict[str, Any]:
+        self._filesystem.invalidate_cache(self._path)
+        return dict(self._filesystem.info(self._path))
+
+    @cached_property
+    def _names(self) -> list[str]:
+        paths = self._patiently(lambda: self._filesystem.ls(self._path, detail=False))
+        return sorted({posixpath.basename(path.rstrip("/")) for path in paths})
+
+    def _child(self, relative: str) -> RemotePath:
+        return RemotePath(self._filesystem, posixpath.join(self._path, relative))
+
+    def _read_into(self, offset: int, buffer: memoryview) -> None:
+        def fetch() -> None:
+            data = self._fetch(offset, len(buffer))
+            if len(data) != len(buffer):
+                raise OSError(f"{len(data)} bytes arrived instead of {len(buffer)}")
+            buffer[:] = data
+
+        self._patiently(fetch)
+
+    def _fetch(self, offset: int, size: int) -> bytes:
+        data: bytes = self._filesystem.cat_file(self._path, start=offset, end=offset + size)
+        return data
+
+    def _patiently(self, request: Callable[[], T]) -> T:
+        waits = iter(RETRY_SECONDS)
+        while True:
+            try:
+                return request()
+            except CheckpointError:
+                raise
+            except FileNotFoundError:
+                raise CheckpointNotFoundError(f"{self} does not exist.") from None
+            except Exception as error:  # Each file system has errors of its own.
+                if isinstance(error, PermissionError) or (wait := next(waits, None)) is None:
+                    raise CheckpointError(
+                        f"{self} cannot be read: {type(error).__name__}: {error}. Check the "
+                        "address, your access and the connection."
+                    ) from error
+                time.sleep(wait)
+
+
+class WebPath(RemotePath):
+    """HTTP through fsspec's session.
+
+    fsspec's own calls take every failure for a missing file, and do not check that a server
+    answered with the range that was asked for, or from the same file.
+    """
+
+    def __str__(self) -> str:
+        return unquote(_public(self._path))
+
+    def is_folder(self) -> bool:
+        # A web server need not show its folders, so what is no file may be one.
+        return not self.is_file()
+
+    @property
+    def parent(self) -> WebPath:
+        return self._at(posixpath.dirname(urlsplit(self._path).path.rstrip("/")) + "/")
+
+    def _child(self, relative: str) -> WebPath:
+        return self._at(posixpath.join(urlsplit(self._path).path or "/", quote(relative)))
+
+    def _at(self, path: str) -> WebPath:
+        return WebPath(self._filesystem, urlunsplit(urlsplit(self._path)._replace(path=path)))
+
+    @cached_property
+    def _names(self) -> list[str]:
+        """The links of an index page, if the server has one."""
+        page = self._at(urlsplit(self._path).path.rstrip("/") + "/")
+        try:
+            _, body = page._patiently(lambda: page._get(None, 16 << 20))
+        except CheckpointError:
+            return []
+        links = re.findall(r'href="(?:\./)?([^"/?#:]+)/?"', body.decode(errors="replace"))
+        return sorted({unquote(link) for link in links} - {".", ".."})
+
+    def _describe(self) -> dict[str, Any]:
+        if urlsplit(self._path).path[-1:] in ("", "/"):
+            return {"type": "directory"}
+        response, _ = self._get("bytes=0-0", 1)
+        if response.url.path.endswith("/"):
+            return {"type": "directory"}
+        return {"type": "file", **_version(response)}
+
+    def _fetch(self, offset: int, size: int) -> bytes:
+        wanted = f"{offset}-{offset + size - 1}"
+        # A server that ignores ranges sends the whole file, which will do if it is small.
+        whole = self.size if self.size <= _MAX_WHOLE_BYTES else 0
+        response, body = self._get(f"bytes={wanted}", max(size, whole))
+        if any(self._info[key] != value for key, value in _version(response).items()):
+            raise changed(self)
+        if response.status == 200 and whole:
+            return body[offset : offset + size]
+        if not response.headers.get("Content-Range", "").startswith(f"bytes {wanted}/"):
+            raise CheckpointError(f"The server of {self} ignores range requests. Download it.")
+        return body
+
+    def _get(self, span: str | None, limit: int) -> tuple[Any, bytes]:
+        """The response, and at most ``limit`` bytes of its body."""
+        from fsspec.asyn import sync
+        from yarl import URL
+
+        async def get() -> tuple[Any, bytes]:
+            session = await self._filesystem.set_session()
+            headers = {"Accept-Encoding": "identity", **({"Range": span} if span else {})}
+            url = URL(self._path, encoded="%" in self._path)  # Signatures cover the spelling.
+            async with session.get(url, headers=headers) as response:
+                _check_status(response.status)
+                body = bytearray()
+                while len(body) < limit and (
+                    more := await response.content.read(limit - len(body))
+                ):
+                    body += more
+                return response, body
+
+        answer: tuple[Any, bytes] = sync(self._filesystem.loop, get)
+        return answer
+
+
+def _check_status(status: int) -> None:
+    if status in (404, 410):
+        raise FileNotFoundError
+    if status in (408, 429) or status >= 500:
+        raise ConnectionError(f"HTTP status {status}")
+    if status >= 400 and status != 416:  # An empty file has no first byte.
+        raise PermissionError(f"HTTP status {status}")
+
+
+def _version(response: Any) -> dict[str, Any]:
+    total = response.headers.get("Content-Range", "").rpartition("/")[2]
+    size = int(total) if total.isdigit() else response.content_length
+    return {"size": size, "version": response.headers.get("ETag")}
