@@ -32,8 +32,8 @@ help:
 demo: .venv-torch/ready
 	.venv-torch/bin/python examples/demo.py
 
-zoo: .venv-torch/ready
-	.venv-torch/bin/python -m zoo $(ARGS)
+zoo: .venv-all/ready
+	.venv-all/bin/python -m zoo $(ARGS)
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
@@ -79,7 +79,13 @@ define extend
 	.venv-$1/bin/python $(INSTALL) --group $1
 endef
 
-$(FRAMEWORKS:%=.venv-%/ready) .venv-lint/ready: .venv-%/ready: pyproject.toml | .venv-none/ready
+# timm's own requirements would bring torchvision, which its models do not need.
+.venv-torch/ready: pyproject.toml | .venv-none/ready
+	$(call extend,torch,none)
+	.venv-torch/bin/python $(INSTALL) --no-deps timm==1.0.32
+	@touch $@
+
+.venv-mindspore/ready .venv-paddle/ready .venv-lint/ready: .venv-%/ready: pyproject.toml | .venv-none/ready
 	$(call extend,$*,none)
 	@touch $@
 
