@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hyperinit.core.boxes import Shape
+from hyperinit.core.boxes import Shape, row_major_strides
 from hyperinit.core.dtypes import DType, as_dtype
 from hyperinit.core.errors import UsageError, UsageTypeError
 
@@ -52,7 +52,8 @@ class Mesh:
         rank = as_int(rank, "A rank")
         if rank not in self.ranks:
             raise UsageError(f"Rank {rank} is outside {self}, which has {self.size} ranks.")
-        return tuple(map(int, np.unravel_index(self.ranks.index(rank), self.shape)))
+        index, strides = self.ranks.index(rank), row_major_strides(self.shape)
+        return tuple(index // step % size for step, size in zip(strides, self.shape, strict=True))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and vars(self) == vars(other)

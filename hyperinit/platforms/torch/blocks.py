@@ -52,34 +52,31 @@ class _Recording:
         recorder, tensor = self.recorder, internals.local_tensor(slot.tensor)
         ledger = open_ledger(module, recorder.token)
         if cell := recorder.cell(tensor):
-            if slot.kind == "parameter" or (slot.kind == "buffer" and include_buffers):
+            cell.parameter |= slot.kind == "parameter"
+            cell.kept |= include_buffers or (tensor is not slot.tensor and tensor.is_meta)
+            if not (cell.parameter or cell.kept):
+                recorder.settle(cell, tensor)
+            elif not tensor.is_meta:
                 recorder.defer(tensor)
-                cell.parameter |= slot.kind == "parameter"
-                cell.kept = True
-            cell.kept |= tensor is not slot.tensor and tensor.is_meta
-            recorder.settle(cell, tensor)
         ledger.note(slot.name, slot.tensor)
 
     def close_books(self) -> None:
         """Bring tensors and ledgers into the state in which the block leaves them."""
-        built = [
-            (module, buffers)
-            for ref, buffers in self.modules.values()
-            if (module := ref()) is not None
-        ]
-        for module, include_buffers in built:  # Copies and direct assignments were not registered.
-            for slot in slots(module):
-                if slot.kind != "attribute":
+        recorder, built = self.recorder, []
+        for reference, include_buffers in self.modules.values():
+            if (module := reference()) is not None:
+                built.append(module)
+                for slot in slots(module, loose=False):  # Copies were never registered.
                     self.register(module, slot, include_buffers)
-        for cell in list(self.recorder.cells):
-            self.recorder.settle(cell)
-        modules = [module for module, _ in built]
-        reopened = [m for each in self.recorder.reopened or () if (m := each.module()) is not None]
-        for module in modules + reopened:
-            for name, tensor, _ in slots(module):
-                open_ledger(module, self.recorder.token).note(name, tensor)
-        for root in outermost(modules, lambda module: internals.own_children(module).values()):
-            _trace(root)
+        for cell in list(recorder.cells):
+            recorder.settle(cell)
+        reopened = (ledger.module() for ledger in recorder.reopened or ())
+        held: dict[int, list[Slot]] = {}
+        for module in (*built, *(each for each in reopened if each is not None)):
+            for slot in held.setdefault(id(module), slots(module)):
+                open_ledger(module, recorder.token).note(slot.name, slot.tensor)
+        for root in outermost(built, lambda module: internals.own_children(module).values()):
+            _trace(root, held)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -94,13 +91,13 @@ class _Recording:
                 self.recorder.token.open = False
 
 
-def _trace(root: nn.Module) -> None:
+def _trace(root: nn.Module, held: dict[int, list[Slot]]) -> None:
     """Tell each tensor of a model what it was called when the block ended."""
     found = [
         (prefix + name, ledger.entries[name], ledger.recipe(name, tensor))
         for module, prefix, _ in places(root)
         if (ledger := ledger_of(module))
-        for name, tensor, _ in slots(module)
+        for name, tensor, _ in held.get(id(module)) or slots(module)
         if tensor.is_meta and name in ledger.entries
     ]
     origins = trace_origins((name, entry.whole, recipe) for name, entry, recipe in found)

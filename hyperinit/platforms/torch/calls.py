@@ -16,6 +16,7 @@ _OVERWRITING = {
     "bernoulli_", "cauchy_", "copy_", "exponential_", "fill_", "geometric_", "log_normal_",
     "normal_", "random_", "uniform_", "zero_",
 }  # fmt: skip
+_PLAIN = {int, float, bool, type(None), torch.dtype, torch.device}
 _VALUE_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -24,7 +25,7 @@ class Operator:
     name: str
     defaults: dict[str, Any]  # of every argument, in order
     written: tuple[str, ...]
-    unread: frozenset[str]
+    read: tuple[str, ...]
     is_aten: bool
     is_view: bool
     is_pointwise: bool
@@ -42,17 +43,17 @@ def _operator(func: Any) -> Operator:
     if name in _OVERWRITING or from_template:
         unread.add("self")
     written = tuple(each.name for each in arguments if each.is_write)
-    reads = any("Tensor" in str(each.type) and each.name not in unread for each in arguments)
+    read = tuple(a.name for a in arguments if "Tensor" in str(a.type) and a.name not in unread)
     return Operator(
         name=name,
         defaults={each.name: each.default_value for each in arguments},
         written=written,
-        unread=frozenset(unread),
+        read=read,
         is_aten=func.namespace in ("aten", "prim", "prims"),
         is_view=func.is_view or torch.Tag.inplace_view in tags or name in ("_unsafe_view", "set_"),
         is_pointwise=torch.Tag.pointwise in tags,
         is_random=torch.Tag.nondeterministic_seeded in tags,
-        creates=not written and not reads and any(each.name == "device" for each in arguments),
+        creates=not written and not read and any(each.name == "device" for each in arguments),
         needs_values=bool(tags & _VALUE_DEPENDENT),
     )
 
@@ -61,32 +62,32 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     """An operator's arguments and results nest no deeper than lists."""
     found = []
     for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
+        if type(value) in _PLAIN:  # Asking whether something is a tensor is slow.
+            continue
+        if isinstance(value, list | tuple):
             found += tensors_in(value)
+        elif isinstance(value, torch.Tensor):
+            found.append(value)
     return found
 
 
 def swapped(value: Any, swap: Callable[[Any], Any], kind: type = torch.Tensor) -> Any:
-    if isinstance(value, kind):
-        return swap(value)
     if type(value) in (list, tuple):
-        return type(value)(swapped(each, swap, kind) for each in value)
-    return value
+        return type(value)([swapped(each, swap, kind) for each in value])
+    return swap(value) if type(value) not in _PLAIN and isinstance(value, kind) else value
 
 
 class Call:
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.func, self.args, self.kwargs = func, args, kwargs
         self.op = op = _operator(func)
-        self.given = {**dict(zip(op.defaults, args, strict=False)), **kwargs}
-        self.tensors = tensors_in(self.given.values())
+        self.given = given = dict(zip(op.defaults, args, strict=False), **kwargs)
+        self.tensors = tensors_in(given.values())
         written = op.written
         if op.name == "native_batch_norm" and self["training"]:
             written = ("running_mean", "running_var")  # Its schema does not admit to this.
-        self.written = tensors_in(self.given.get(name) for name in written)
-        self.read = tensors_in(value for name, value in self.given.items() if name not in op.unread)
+        self.written = tensors_in(map(given.get, written))
+        self.read = tensors_in(map(given.get, op.read))
 
     def __getitem__(self, name: str) -> Any:
         """An argument, its default, or ``None`` if the operator has no such argument."""

@@ -39,8 +39,9 @@ class Cell:
         """Whether it must stay deferred after its block."""
         if self.recipe is None:
             return False
-        random = any(draw.fixed_key is None for draw in draws_in(self.recipe))
-        return random or self.parameter or self.kept or self.derived
+        if self.parameter or self.kept or self.derived:
+            return True
+        return any(draw.fixed_key is None for draw in draws_in(self.recipe))
 
     @property
     def looks_real(self) -> bool:
@@ -59,7 +60,10 @@ def has_storage(tensor: torch.Tensor) -> bool:
 
 
 def cell_of(tensor: torch.Tensor) -> Cell | None:
-    return getattr(tensor.untyped_storage(), _ATTRIBUTE, None) if has_storage(tensor) else None
+    try:
+        return getattr(tensor.untyped_storage(), _ATTRIBUTE, None)
+    except (NotImplementedError, RuntimeError):  # Sparse tensors, for one, have no storage.
+        return None
 
 
 def attach(tensor: torch.Tensor, cell: Cell | None) -> None:
@@ -119,6 +123,10 @@ def stand_in(tensor: torch.Tensor, cell: Cell, device: torch.device) -> torch.Te
 
 
 def read(tensor: torch.Tensor, cell: Cell) -> Recipe:
+    recipe = cell.recipe
+    same = recipe and recipe.shape == tensor.shape and recipe.dtype == as_dtype(tensor.dtype)
+    if recipe and same and cell.lent is None and _shows_all(tensor):
+        return recipe
     if not tensor.numel():
         return Constant(tensor.shape, tensor.dtype, 0)
     return _signed(tensor, read_strided(_contents(tensor, cell), geometry_of(tensor)))
@@ -127,9 +135,11 @@ def read(tensor: torch.Tensor, cell: Cell) -> Recipe:
 def write(tensor: torch.Tensor, cell: Cell, values: Recipe) -> None:
     if not tensor.numel():
         return
-    view, recipe = geometry_of(tensor), _signed(tensor, values)
-    if not view.is_all_of((capacity(tensor),)):
-        recipe = write_strided(_contents(tensor, cell), view, recipe)
+    recipe = values
+    if not _shows_all(tensor):
+        recipe = write_strided(
+            _contents(tensor, cell), geometry_of(tensor), _signed(tensor, values)
+        )
     cell.recipe = recipe
     if cell.lent is not None and recipe.random:
         cell.lent = None
@@ -186,6 +196,12 @@ def make_meta(cell: Cell, *others: torch.Tensor) -> None:
         if cell_of(tensor) is cell:
             attach(tensor, None)
         internals.become(tensor, view_like(tensor, storage))
+
+
+def _shows_all(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is its storage, element for element, as nearly all are."""
+    whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return whole and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _contents(tensor: torch.Tensor, cell: Cell) -> Recipe:

@@ -19,6 +19,7 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 without_torch_functions = torch._C.DisableTorchFunction
 without_autocast = torch._C._DisableAutocast
 
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 CONVERTER = "_apply"  # the method of Module through which to(), half() and to_empty() all go
 
 
@@ -120,6 +121,8 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def is_dtensor(tensor: object) -> bool:
+    if type(tensor) in _PLAIN_TYPES:
+        return False
     api = sys.modules.get("torch.distributed.tensor._api")  # Importing it takes a second.
     return isinstance(tensor, getattr(api, "DTensor", ()))
 

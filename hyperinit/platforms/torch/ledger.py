@@ -79,7 +79,9 @@ class Ledger:
     def note(self, name: str, tensor: torch.Tensor) -> None:
         """Take the tensor as it is now for what the name holds."""
         entry = self.entries.get(name)
-        if entry and internals.is_dtensor(tensor):
+        if entry and entry.whole is tensor:
+            entry.version = internals.version_of(tensor)
+        elif entry and internals.is_dtensor(tensor):
             entry.version = internals.version_of(entry.whole)
             entry.sharded_version = internals.version_of(tensor)
         elif tensor.is_meta and cells.has_storage(tensor):

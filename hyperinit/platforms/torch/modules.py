@@ -12,6 +12,7 @@ from torch import nn
 from hyperinit.platforms.torch import internals
 
 _MACHINERY = frozenset(vars(nn.Module()))
+_HOLDERS = (torch.Tensor, list, tuple, dict)
 _NESTING = 3  # how deep in lists and dictionaries a module's tensors are looked for
 
 # The wrappers whose children have ordinary names: (Python module, class, children).
@@ -41,15 +42,17 @@ class Slot(NamedTuple):
     kind: Literal["parameter", "buffer", "attribute"]
 
 
-def places(
-    module: nn.Module, prefix: str = "", raw: str = "", *above: nn.Module
-) -> Iterator[Place]:
+def places(model: nn.Module) -> Iterator[Place]:
     """Every module under each of its paths, in the order of ``state_dict``."""
-    yield Place(module, prefix, raw)
-    for name, child in internals.own_children(module).items():
-        if child is not module and all(child is not each for each in above):
-            own = prefix if _is_wrapped(module, name) else f"{prefix}{name}."
-            yield from places(child, own, f"{raw}{name}.", module, *above)
+    stack: list[tuple[Place, tuple[int, ...]]] = [(Place(model, "", ""), ())]
+    while stack:
+        place, above = stack.pop()
+        yield place
+        (module, prefix, raw), above = place, (*above, id(place.module))
+        for name, child in reversed(internals.own_children(module).items()):
+            if id(child) not in above:
+                own = prefix if _is_wrapped(module, name) else f"{prefix}{name}."
+                stack.append((Place(child, own, f"{raw}{name}."), above))
 
 
 def _is_wrapped(module: nn.Module, child: str) -> bool:
@@ -62,17 +65,20 @@ def _is_wrapped(module: nn.Module, child: str) -> bool:
     )
 
 
-def slots(module: nn.Module) -> list[Slot]:
+def slots(module: nn.Module, *, loose: bool = True) -> list[Slot]:
     """A module's own parameters and buffers, and the other tensors it holds that are deferred."""
-    found = [Slot(*item, "parameter") for item in internals.own_parameters(module).items()]
-    found += [Slot(*item, "buffer") for item in internals.own_buffers(module).items()]
-    found = [
-        slot for slot in found if slot.tensor is not None and not nn.parameter.is_lazy(slot[1])
-    ]
-    for name, value in vars(module).items():
-        if name not in _MACHINERY and isinstance(value, torch.Tensor | list | tuple | dict):
-            loose = _meta_tensors(name, value, _NESTING)
-            found += [slot for slot in loose if all(slot.tensor is not each[1] for each in found)]
+    found = []
+    for name, tensor in internals.own_parameters(module).items():
+        if tensor is not None and not nn.parameter.is_lazy(tensor):
+            found.append(Slot(name, tensor, "parameter"))
+    for name, tensor in internals.own_buffers(module).items():
+        if tensor is not None and not nn.parameter.is_lazy(tensor):
+            found.append(Slot(name, tensor, "buffer"))
+    attributes = vars(module)
+    for name in sorted(attributes.keys() - _MACHINERY) if loose else ():
+        if isinstance(value := attributes[name], _HOLDERS):
+            inside = _meta_tensors(name, value, _NESTING)
+            found += [slot for slot in inside if all(slot.tensor is not each[1] for each in found)]
     return found
 
 
@@ -82,5 +88,5 @@ def _meta_tensors(name: str, value: object, depth: int) -> Iterator[Slot]:
             yield Slot(name, value, "attribute")
     elif depth and isinstance(value, list | tuple | dict):
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            if not isinstance(each, int | float | str):
+            if isinstance(each, _HOLDERS):
                 yield from _meta_tensors(f"{name}.{key}", each, depth - 1)

@@ -224,9 +224,8 @@ class Recorder(internals.DispatchMode):
         """Give the results their recipes, unless they are better computed now."""
         deferred = [cell for tensor in call.read if (cell := self.pending(tensor))]
         single = portable_recipe(call, results[0], self.read) if len(results) == 1 else None
-        lazy = single is not None and (deferred or fills_or_copies(call))
-        small = all(tensor.numel() <= _SMALL for tensor in (*call.read, *results))
-        if small and not (lazy or call.written or self._waits(call)):
+        lazy = call.written or (single is not None and (deferred or fills_or_copies(call)))
+        if not (lazy or self._waits(call)) and all(map(_is_small, (*call.read, *results))):
             return False
         if single is not None:
             recipes = [single]
@@ -289,3 +288,7 @@ def _has_own_generator(call: Call) -> bool:
 
 def _is_expanded(tensor: torch.Tensor) -> bool:
     return bool(tensor.numel() > max(_SMALL, cells.capacity(tensor)))
+
+
+def _is_small(tensor: torch.Tensor) -> bool:
+    return bool(tensor.numel() <= _SMALL)

@@ -66,7 +66,7 @@ def _in_place(call: Call) -> torch.Tensor:
 
 
 def _new(call: Call) -> torch.Tensor:
-    if call.op.name in ("empty", "empty_strided", "empty_permuted", "new_empty_strided"):
+    if call.op.name in ("empty_strided", "empty_permuted", "new_empty_strided"):
         return call.map(_on_meta, device=META, pin_memory=None).run()
     template, dtype = call["self"], call["dtype"]
     if template is not None:
@@ -74,7 +74,8 @@ def _new(call: Call) -> torch.Tensor:
     elif dtype is None and call.op.name == "full":
         dtype = torch.full((), call["fill_value"], device=CPU).dtype
     if template is None or call["size"] is not None:
-        return torch.empty(call["size"] or (), dtype=dtype, device=META)
+        order = call["memory_format"]
+        return torch.empty(call["size"] or (), dtype=dtype, device=META, memory_format=order)
     order = call["memory_format"] or torch.preserve_format
     if template.is_contiguous() and order in (torch.preserve_format, torch.contiguous_format):
         return torch.empty(template.shape, dtype=dtype, device=META)

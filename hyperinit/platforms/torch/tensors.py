@@ -30,9 +30,9 @@ _LAYERS = {
 def reshard(model: nn.Module) -> None:
     """After a forward pass without gradients, FSDP2 leaves gathered copies in the root."""
     sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    for place in places(model) if sharded else ():
-        if sharded and isinstance(place.module, sharded):
-            place.module.reshard()
+    for module in model.modules() if sharded else ():
+        if sharded and isinstance(module, sharded):
+            module.reshard()
 
 
 def describe(model: nn.Module) -> Iterator[TensorInfo]:
@@ -113,8 +113,8 @@ def install(info: TensorInfo, values: torch.Tensor) -> None:
 
 def finish(model: nn.Module) -> None:
     """Leave no trace in a model that is whole, and let views share their memory again."""
-    modules = {id(p.module): p.module for p in places(model) if ledger_of(p.module)}.values()
-    if any(slot.tensor.is_meta and slot.kind != "attribute" for m in modules for slot in slots(m)):
+    modules = [module for module in model.modules() if ledger_of(module)]
+    if any(slot.tensor.is_meta for module in modules for slot in slots(module, loose=False)):
         return
     sharing: dict[int, list[Entry]] = {}
     for module in modules:

@@ -32,15 +32,15 @@ _FILLS |= {"fill_": "value", "fill": "value", "scalar_tensor": "s"}
 _COPIES = {"copy_": "src", "clone": "self", "_to_copy": "self", "lift_fresh_copy": "self"}
 _UNIFORM = {"uniform_", "rand", "rand_like"}
 _NORMAL = {"normal_", "normal", "randn", "randn_like"}
+_FILLING = {*_EMPTY, *_ZEROS, *_ONES, *_FILLS, *_COPIES}
+_DRAWING = _UNIFORM | _NORMAL
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "clamp", "clamp_min", "clamp_max"}
 
 
 def fills_or_copies(call: Call) -> bool:
     """Whether the result has its first argument's shape or a given one, and is cheap to infer."""
     name = call.op.name
-    return any(name in names for names in (_EMPTY, _ZEROS, _ONES, _FILLS, _COPIES)) or (
-        name in _UNIFORM | _NORMAL and not call.read
-    )
+    return name in _FILLING or (name in _DRAWING and not call.read)
 
 
 def portable_recipe(call: Call, result: torch.Tensor, read: Read) -> Recipe | None:
@@ -65,7 +65,7 @@ def portable_recipe(call: Call, result: torch.Tensor, read: Read) -> Recipe | No
         if dtype.is_floating_point and any(each.random for each in recipes.values()):
             recipe = _pointwise(call, lambda tensor: cast(recipes[id(tensor)], dtype))
             return recipe and recipe.broadcast(shape)
-    if dtype.is_floating_point and (name in _UNIFORM or name in _NORMAL):
+    if dtype.is_floating_point and name in _DRAWING:
         return _drawn(call, result, read)
     return None
 
