@@ -25,6 +25,7 @@ _LAYERS = {
     nn.PReLU: "prelu",
     **internals.NORMS,
 }
+_PARTS = {"weight_v": "weight", "weight_orig": "weight"}  # under weight and spectral norm
 
 
 def reshard(model: nn.Module) -> None:
@@ -63,7 +64,7 @@ def _info(place: Place, slot: Slot, entry: Entry | None) -> TensorInfo:
         spec=spec_of(tensor, name),
         kind=slot.kind,
         persistent=slot.kind != "attribute" and internals.is_persistent(module, slot.name),
-        role=layer and f"{layer}.{slot.name}",
+        role=layer and f"{layer}.{_PARTS.get(slot.name, slot.name)}",
         aliases=[place.raw_prefix + slot.name] if place.raw_prefix != place.prefix else (),
     )
     if entry is None and ledger:
