@@ -42,7 +42,7 @@ lint: .venv-lint/ready
 	.venv-lint/bin/ruff check
 	.venv-lint/bin/ruff format --check
 	.venv-lint/bin/mypy
-	.venv-lint/bin/lint-imports
+	.venv-lint/bin/lint-imports --no-logo
 
 test:
 ifdef BACKEND

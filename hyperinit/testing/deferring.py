@@ -29,7 +29,7 @@ class DeferringTests(Framework):
         layer = self._deferred_layer(petabyte)
         assert self._deferred_names(layer) == {"weight"}
         spec = hyperinit.spec_of(layer.weight)
-        assert (spec.shape, spec.dtype, spec.mesh) == (petabyte, np.float32, None)
+        assert (spec.shape, spec.dtype.name, spec.mesh) == (petabyte, "float32", None)
 
     def test_an_imported_framework_needs_no_backend_argument(
         self, monkeypatch: pytest.MonkeyPatch

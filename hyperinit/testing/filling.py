@@ -45,7 +45,7 @@ class FillingTests(Framework):
         self.seed(1)
         plain = self._weights(self._layer(shape, initializer))["weight"]
         ours = self._materialized(self._deferred_layer(shape, initializer))["weight"]
-        assert (ours.shape, ours.dtype) == (shape, np.float32)
+        assert (ours.shape, ours.dtype.name) == (shape, "float32")
         assert_same_distribution(ours, plain, initializer)
 
     def test_a_linear_layer_is_distributed_as_in_plain_construction(self) -> None:

@@ -49,6 +49,11 @@ class LoadingTests(Framework):
         outputs = [self._values(self.forward(each, inputs)) for each in (layer, saved)]
         np.testing.assert_allclose(outputs[0], outputs[1], atol=1e-6)
 
+    def test_a_deferred_tensor_has_no_values_to_load_from(self) -> None:
+        checkpoint = {"weight": self._deferred_layer().weight}
+        with pytest.raises(hyperinit.HyperinitError):
+            hyperinit.load(self._layer(), checkpoint)
+
     def test_the_model_owns_what_it_loaded(self) -> None:
         for layer in (self._layer(), self._deferred_layer()):
             stored = STORED.copy()

@@ -13,7 +13,7 @@ from hyperinit.testing.framework import PORTABLE, TABLE, Framework, assert_same
 ALL = list(range(12))
 
 # A mesh and placements for a 12 x 12 weight, then each rank's rows and columns.
-LAYOUTS = {
+LAYOUTS: dict[str, tuple[Mesh, list[Placement], list[tuple[list[int], list[int]]]]] = {
     "rows": (Mesh(tp=2), [Shard(0)], [(ALL[:6], ALL), (ALL[6:], ALL)]),
     "columns": (Mesh(tp=2), [Shard(-1)], [(ALL, ALL[:6]), (ALL, ALL[6:])]),
     "blocks": (

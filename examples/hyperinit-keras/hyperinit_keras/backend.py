@@ -4,7 +4,7 @@ import random
 
 import keras
 
-from hyperinit.plugins import Backend, BackendError, TensorInfo, Unknown
+from hyperinit.plugins import Backend, BackendError, TensorInfo, Unknown, UsageError
 from hyperinit_keras.deferring import block_on
 
 ASSIGNED = "was assigned to while deferred. Use an initialiser, or assign after materialize."
@@ -50,6 +50,8 @@ class KerasBackend(Backend):
             layer._track_variables()
 
     def read(self, tensor):
+        if tensor.value.is_meta:
+            raise UsageError(f"{tensor.path} is deferred. Materialize or load its model first.")
         return tensor.numpy()
 
     def write(self, tensor, values):
