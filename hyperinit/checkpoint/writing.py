@@ -11,9 +11,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from hyperinit.checkpoint.formats.safetensors import DTYPES, SAVED_BY_KEY
+from hyperinit.checkpoint.damage import read_json
+from hyperinit.checkpoint.formats.safetensors import DTYPES, SAVED_BY_KEY, Safetensors
+from hyperinit.checkpoint.ranges import files_of
 from hyperinit.core import boxes
-from hyperinit.core.errors import UsageError, listing
+from hyperinit.core.errors import UsageError, listing, warn
 from hyperinit.core.sources import Context, Source
 
 Tensors: TypeAlias = Mapping[str, Source]
@@ -62,22 +64,37 @@ def shards(tensors: Tensors, limit: int) -> dict[str, Tensors]:
     }
 
 
+def metadata_for(tensors: Tensors, saved_by: str | None) -> dict[str, str]:
+    """Who saved the tensors, and their own files' notes, which some quantised formats need."""
+    notes: dict[str, set[str]] = {}
+    files = {str(file): file for source in tensors.values() for file in files_of(source)}
+    for file in filter(Safetensors().recognizes, files.values()):
+        header = read_json(file, 8, int.from_bytes(file.head[:8], "little"))
+        for key, value in (header.get("__metadata__") or {}).items():
+            notes.setdefault(key, set()).add(str(value))
+    if disputed := [key for key, values in notes.items() if len(values) > 1]:
+        warn(f"The source's files differ in the metadata {listing(disputed)}, which is left out.")
+    metadata = {key: min(values) for key, values in notes.items() if key not in disputed}
+    # transformers accepts only these values, so the framework has a key of its own.
+    if metadata.get("format") not in ("tf", "flax", "mlx"):
+        metadata["format"] = "pt"
+    return {**metadata, SAVED_BY_KEY: saved_by or "unknown"}
+
+
 def write_file(
-    path: Path, tensors: Tensors, saved_by: str | None, advance: Callable[[int], None]
+    path: Path, tensors: Tensors, metadata: Mapping[str, str], advance: Callable[[int], None]
 ) -> None:
     # With the widest elements first, every tensor is aligned, although none may be padded.
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
     with open(path, "xb") as file:
-        file.write(_header(ordered, saved_by))
+        file.write(_header(ordered, metadata))
         for source in ordered.values():
             for box in boxes.slabs(source.shape, _SLAB_BYTES // source.dtype.itemsize):
                 values = source.compute(Context(), box)
                 advance(file.write(values.reshape(-1).view(np.uint8).data))
 
 
-def _header(tensors: Tensors, saved_by: str | None) -> bytes:
-    # transformers accepts only a few values of "format", so the framework has a key of its own.
-    metadata = {"format": "pt", SAVED_BY_KEY: saved_by or "unknown"}
+def _header(tensors: Tensors, metadata: Mapping[str, str]) -> bytes:
     header: dict[str, object] = {"__metadata__": metadata}
     end = 0
     for name, source in tensors.items():

@@ -37,9 +37,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     failure = 1
     try:
         try:
-            arguments = _parser().parse_args(argv)
+            arguments = (parser := _parser()).parse_args(argv)
         finally:
             sys.stdout.flush()  # --help leaves from here, perhaps into a closed pipe.
+        if arguments.run is None:
+            parser.exit(2, parser.format_help())
         failure = arguments.failure
         # Only the report goes to standard output, whatever a plugin prints.
         with _plain_warnings(), _unwinding_on_signals(), redirect_stdout(sys.stderr):
@@ -70,7 +72,8 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"hyperinit {version('hyperinit')}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    parser.set_defaults(run=None)
     for module in (backends, inspect, convert, diff):
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],

@@ -93,6 +93,7 @@ def run(arguments: argparse.Namespace) -> Report:
     else:
         raise UsageError(f"{arguments.destination!r} is one file. For shards, name a folder.")
 
+    metadata = writing.metadata_for(tensors, selection.saved_by)
     size = sum(map(writing.nbytes, tensors.values()))
     try:
         with destination.staging(names, size) as folder:
@@ -100,7 +101,7 @@ def run(arguments: argparse.Namespace) -> Report:
                 copy_companion(file, folder, arguments.dtype)
             with progress_bar("Converting", size, None) as advance:
                 for name, shard in files.items():
-                    writing.write_file(folder / name, shard, selection.saved_by, advance)
+                    writing.write_file(folder / name, shard, metadata, advance)
             if not destination.is_file:
                 writing.write_index(folder, files)
     except HyperinitError:

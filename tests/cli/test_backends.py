@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from hyperinit.api.looking import BackendStatus
+
 FRAMEWORKS = {
     "chatty": """
 import atexit, os
@@ -12,7 +14,7 @@ os.write(1, b"\\xff from C")
 atexit.register(print, "goodbye")
 __version__ = "1.5"
 """,
-    "raising": "raise ImportError('libcuda.so is missing\\n\\x1b[2Jtry again')",
+    "raising": "raise ImportError('libcuda.so is missing')",
     "crashing": "import os, sys; print('Illegal instruction', file=sys.stderr); os._exit(7)",
 }
 PLUGIN = f"""
@@ -20,6 +22,7 @@ from hyperinit.plugins import Backend, BackendRegistration, hookimpl
 print("plugin loaded")
 
 class Adapter(Backend):
+    types = (range,)
     init_on_device = describe = install = read = write = None
 
 @hookimpl
@@ -33,9 +36,7 @@ def hyperinit_backends():
 """
 
 
-@pytest.fixture
-def backends(start, tmp_path):
-    """Runs the command with the plugin above, and with the real frameworks out of sight."""
+def test_json_survives_frameworks_that_print_raise_and_crash(start, tmp_path):
     site = tmp_path / "site"
     (info := site / "fake-1.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Name: fake\nVersion: 1\n")
@@ -43,19 +44,12 @@ def backends(start, tmp_path):
     for name, code in {**FRAMEWORKS, "fake": PLUGIN}.items():
         (site / f"{name}.py").write_text(code)
     hide = "import sys; sys.modules.update(torch=None, paddle=None, mindspore=None, keras=None)"
+    env = {**os.environ, "PYTHONPATH": str(site)}
+    process = start("backends", "--json", before=hide, env=env)
+    out, _ = process.communicate(timeout=120)
 
-    def run(*options):
-        env = {**os.environ, "PYTHONPATH": str(site)}
-        process = start("backends", *options, before=hide, env=env)
-        out, _ = process.communicate(timeout=120)
-        assert process.returncode == 0
-        return out
-
-    return run
-
-
-def test_json_survives_frameworks_that_print_raise_and_crash(backends):
-    found = {entry.pop("name"): entry for entry in json.loads(backends("--json"))["backends"]}
+    assert process.returncode == 0
+    found = {entry.pop("name"): entry for entry in json.loads(out)["backends"]}
     assert found["chatty"] == {"usable": True, "version": "1.5", "reason": None}
     reasons = {name: entry["reason"] for name, entry in found.items() if not entry["usable"]}
     assert "libcuda.so is missing" in reasons["raising"]
@@ -65,11 +59,17 @@ def test_json_survives_frameworks_that_print_raise_and_crash(backends):
     assert "no_such_module" in reasons["broken"]
 
 
-def test_the_table_has_one_line_for_each(backends):
-    lines = [" ".join(line.split()) for line in backends().splitlines()]
+def test_the_table_has_one_line_for_each(cli, monkeypatch):
+    why = "The backend 'paddle' cannot be used: libcuda.so is missing\n\x1b[2Jtry again"
+    failed = BackendStatus("paddle", False, reason=why)
+    monkeypatch.setattr(
+        "hyperinit.cli.backends._probe",
+        lambda known: failed if known.name == "paddle" else BackendStatus(known.name, True, "1.5"),
+    )
+    lines = [" ".join(line.split()) for line in cli("backends").out.splitlines()]
     assert lines[0] == "backend version usable why not"
-    assert "chatty 1.5 yes" in lines
-    assert r"raising no ImportError: libcuda.so is missing \x1b[2Jtry again" in lines
+    assert "torch 1.5 yes" in lines
+    assert r"paddle no libcuda.so is missing \x1b[2Jtry again" in lines
 
 
 @pytest.mark.backend("torch")

@@ -91,6 +91,15 @@ def test_the_saving_framework_survives_any_number_of_conversions(cli, save, meta
     assert recorded == {"format": "pt", "hyperinit.saved_by": saver or "unknown"}
 
 
+def test_other_metadata_is_kept_where_the_files_agree(cli, save):
+    for n in (1, 2):
+        notes = {"format": "mlx", "packing": "int4", "part": str(n)}
+        save(f"a/m-0000{n}-of-00002.safetensors", {f"w{n}": np.eye(2)}, **notes)
+    assert "differ in the metadata 'part'" in cli("convert", "a", "b").err
+    recorded = header("b/model.safetensors")[1]["__metadata__"]
+    assert recorded == {"format": "mlx", "packing": "int4", "hyperinit.saved_by": "unknown"}
+
+
 def test_only_floats_are_cast(cli, save):
     weight = np.random.default_rng(0).normal(size=(5, 7)).astype("float32")
     others = {"ids": [2**60 + 1], "mask": [True], "phase": np.complex64([1j])}

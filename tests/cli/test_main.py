@@ -31,7 +31,7 @@ def test_help_has_examples_that_parse(cli, command):
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
-        ("", 2, "COMMAND"),
+        ("", 2, "examples:"),
         ("merge", 2, "invalid choice"),
         ("inspect absent", 1, "absent does not exist"),
         ("inspect . --json", 1, "There is no checkpoint"),
