@@ -59,6 +59,8 @@ def init_parameters(
     _import_mindspore()
     import mindspore
 
+    from hyperinit.platforms.mindspore.tensors import ONLY_INITIALISERS
+
     if not isinstance(cell, mindspore.nn.Cell):
         raise UsageError(f"cell must be a mindspore.nn.Cell, not {type(cell).__qualname__}.")
     if not isinstance(stage_index, int) or isinstance(stage_index, bool):
@@ -66,8 +68,12 @@ def init_parameters(
     if seed is None:
         seed = mindspore.get_seed() or 0
     rename = {"": f"<stage {stage_index}>"} if stage_index else None
-    filled: _Cell = materialize(cell, seed=seed, plan=plan, rename=rename)
-    return filled
+    token = ONLY_INITIALISERS.set(True)
+    try:
+        materialize(cell, seed=seed, plan=plan, rename=rename)
+    finally:
+        ONLY_INITIALISERS.reset(token)
+    return cell
 
 
 def _import_mindspore() -> None:

@@ -134,7 +134,7 @@ def _init_tensor(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> 
         return
     dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
     recipe = record.recipe
-    original(tensor, shape=recipe.shape, dtype=mindspore_dtype(recipe.dtype))
+    original(tensor, shape=recipe.shape, dtype=mindspore_dtype(recipe.dtype), init=deferred.REFUSAL)
     same = dtype is None or as_dtype(dtype) == recipe.dtype
     deferred.defer(tensor, record.view() if same else record.converted(dtype))
 
@@ -184,16 +184,22 @@ def _draw_in_place(name: str, original: Function, tensor: Any, *args: Any, **kwa
 def _note_cell(original: Function, cell: Any, *args: Any, **kwargs: Any) -> None:
     original(cell, *args, **kwargs)
     _block().notes.cells[id(cell)] = cell
+    for name, parameter in internals.parameters(cell).items():  # A deep copy has some already.
+        _keep_statistic_real(name, parameter)
 
 
 def _insert_parameter(
     original: Function, cell: Any, param_name: str, param: Any, *args: Any, **kwargs: Any
 ) -> None:
     original(cell, param_name, param, *args, **kwargs)
-    record = record_of(param)
-    wanted_real = is_running_statistic(param_name, param) and not _block().include_buffers
-    if record and wanted_real and not record.recipe.random:
-        deferred.realize(param)
+    _keep_statistic_real(param_name, param)
+
+
+def _keep_statistic_real(name: str, parameter: Any) -> None:
+    if is_running_statistic(name, parameter) and not _block().include_buffers:
+        record = record_of(parameter)
+        if record and not record.recipe.random:
+            deferred.realize(parameter)
 
 
 def _register_buffer(

@@ -17,6 +17,7 @@ from mindspore import Parameter, Tensor
 from mindspore.common.initializer import Initializer, initializer
 
 from hyperinit.core.dtypes import Array
+from hyperinit.core.errors import warn
 from hyperinit.core.indexing import is_basic
 from hyperinit.platforms.mindspore import internals, operators, replays, writes
 from hyperinit.platforms.mindspore.arrays import mindspore_dtype, numpy_dtype, to_tensor
@@ -41,6 +42,10 @@ class _Refusal(Initializer):
 
 
 REFUSAL = _Refusal()
+
+
+class _NotCompilableError(RecipeError, NotImplementedError):
+    """MindSpore's compiler swallows every other kind."""
 
 
 def hollow(recipe: Recipe) -> Any:
@@ -202,6 +207,26 @@ class Deferred(internals.TensorHooks):
 
 class DeferredParameter(Deferred):
     __slots__ = ()
+
+    # A compiled function would compute with zeros. The compiler asks most parameters for
+    # ``__self__``, and lets our error through. It asks all for their name, and gives up with an
+    # error of its own.
+    @property
+    def __self__(self: Any) -> NoReturn:
+        if internals.is_asked_by_compiler():
+            raise _NotCompilableError(operators.still_deferred(operators.label(self)))
+        raise AttributeError("__self__")
+
+    @property
+    def name(self: Any) -> Any:
+        if internals.is_asked_by_compiler():
+            warn(str(error := operators.still_deferred(operators.label(self))))
+            raise error
+        return Parameter.name.fget(self)
+
+    @name.setter
+    def name(self: Any, name: str | None) -> None:
+        Parameter.name.fset(self, name)
 
     def set_data(self: Any, data: Any, slice_shape: bool = False) -> Any:
         if not isinstance(data, Tensor | int | float):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,12 +12,13 @@ import mindspore
 from mindspore import Parameter, Tensor
 from mindspore._c_expression import TensorPy
 from mindspore.common import initializer as _initializers
-from mindspore.common import seed as _seeds
 from mindspore.mint.nn.layer.normalization import _NormBase
 from mindspore.nn.layer.normalization import _BatchNorm, _InstanceNorm
 from mindspore.ops import auto_generate as _operators
 
 from hyperinit.plugins import patched
+
+_seeds = importlib.import_module("mindspore.common.seed")  # A function hides its name.
 
 fans = _initializers._calculate_fan_in_and_fan_out
 fan = _initializers._calculate_correct_fan
@@ -62,6 +64,11 @@ class TensorHooks:
 
     def _update_data(self: Any, value: Any) -> None:
         self.assign_value(value)
+
+
+def is_asked_by_compiler() -> bool:
+    """Whether the calling property is being read by ``jit``."""
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith("mindspore.graph.")
 
 
 def set_memory(tensor: Any, source: Any) -> None:
@@ -111,7 +118,7 @@ def dtype_with_id(number: int) -> Any:
 
 
 def has_effect(primitive: Any, kind: str) -> bool:
-    """``"mem"`` is for writing to the first argument, ``"hidden"`` for using a generator."""
+    """``"mem"`` is for writing to an argument, ``"hidden"`` for using a generator."""
     return bool(primitive.attrs.get(f"side_effect_{kind}"))
 
 

@@ -65,9 +65,8 @@ def mark_sliced(tensor: Any, spec: TensorSpec) -> None:
 
 
 def _layout_of(tensor: Any) -> Mapping[str, Any] | None:
-    layout = vars(tensor).get("layout", getattr(type(tensor), "layout", None))
-    if layout is not None:
-        return _as_mapping(tensor.layout, label(tensor))
+    if (layout := getattr(tensor, "layout", None)) is not None:
+        return _as_mapping(layout, label(tensor))
     if not isinstance(tensor, Parameter):
         return None
     info = tensor.param_info
@@ -85,9 +84,7 @@ def _layout_of(tensor: Any) -> Mapping[str, Any] | None:
     return {"device_matrix": cuts, "tensor_map": tensor_map} if math.prod(cuts) > 1 else None
 
 
-def _as_mapping(layout: Any, what: str) -> Mapping[str, Any] | None:
-    if layout is None:
-        return None
+def _as_mapping(layout: Any, what: str) -> Mapping[str, Any]:
     if hasattr(layout, "mesh_shape") and getattr(layout, "tensor_map", None) is not None:
         optional = {key: getattr(layout, key, None) for key in ("alias_name", "rank_list")}
         return {"device_matrix": layout.mesh_shape, "tensor_map": layout.tensor_map, **optional}

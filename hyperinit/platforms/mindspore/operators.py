@@ -126,6 +126,8 @@ def operate(
     in_place = name.startswith("Inplace")
     if isinstance(primitive := args[0], ops.Primitive):  # The older way to call.
         in_place = internals.has_effect(primitive, "mem")
+        if in_place and not name.startswith(("Assign", "Scatter", "Inplace")):
+            raise _unrecordable(name) if recording() else _first_deferred(args, kwargs)
         function, args = partial(_call_primitive, function, primitive, in_place), args[2]
     target = record_of(args[0])
     if in_place and target:
@@ -134,7 +136,7 @@ def operate(
     if not in_place and (result := _structure(name, args, kwargs)) is not None:
         return result
     if not recording():
-        raise still_deferred(label(next(filter(record_of, replays.leaves((args, kwargs))))))
+        raise _first_deferred(args, kwargs)
     if random:
         warn_of_fixed_draw(name)
     if random or in_place:  # A real tensor may have views, so it cannot be deferred now.
@@ -143,6 +145,17 @@ def operate(
     if target and _OTHER_VIEWS.search(name):
         return replays.map_leaves(results, _read_only)
     return results
+
+
+def _first_deferred(*arguments: Any) -> RecipeError:
+    return still_deferred(label(next(filter(record_of, replays.leaves(arguments)))))
+
+
+def _unrecordable(name: str) -> RecipeError:
+    return RecipeError(
+        f"What {name} writes to a deferred tensor cannot be recorded. Use set_data with an "
+        "Initializer, or run it after materialize."
+    )
 
 
 def _call_primitive(run: Callable[..., Any], primitive: Any, in_place: bool, *args: Any) -> Any:
@@ -169,10 +182,7 @@ def _changed(
     if new is not None and new.shape == old.shape:
         return new
     if random:
-        raise RecipeError(
-            f"{name} on a deferred tensor cannot be recorded. Use set_data with an Initializer, "
-            "or call it after materialize."
-        )
+        raise _unrecordable(name)
     return replays.replay_write(name, function, old, args, kwargs)
 
 

@@ -55,11 +55,17 @@ def replay(
     call = map_leaves((args, dict(kwargs)), lambda x: recipe_of(x) if isinstance(x, Tensor) else x)
     inputs = [leaf for leaf in leaves(call) if isinstance(leaf, Recipe)]
 
-    def run(*arrays: Array) -> Any:
+    def attempt(*arrays: Array) -> Any:
         with suspended():
             tensors = iter([to_tensor(np.array(array)) for array in arrays])
             real = map_leaves(call, lambda x: next(tensors) if isinstance(x, Recipe) else x)
             return function(*real[0], **real[1])
+
+    def run(*arrays: Array) -> Any:
+        try:
+            return attempt(*arrays)
+        except SystemError:  # With NumPy 2, a process's first operator can raise this, once.
+            return attempt(*arrays)
 
     # MindSpore infers no shapes without running the operator.
     results = run(*(_stand_in(each) if each.random else values_now(each) for each in inputs))

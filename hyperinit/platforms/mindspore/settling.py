@@ -25,19 +25,17 @@ def settle(notes: Notes) -> None:
         if (record := record_of(tensor)) and not _must_wait(record):
             deferred.realize(tensor)
 
-    records = [record for tensor in notes.tensors.values() if (record := record_of(tensor))]
-    _adopt_new_draws(records)
-    fresh = {record for record in records if record.origin is None}
-    for root in outermost(cells, lambda cell: filter(_is_cell, internals.children(cell).values())):
+    for root in outermost(cells, _children):
         found = [(m.name, m.tensor, r) for m in members(root) if (r := record_of(m.tensor))]
         origins = trace_origins((name, tensor, record.recipe) for name, tensor, record in found)
         for name, _, record in found:
-            if record in fresh:
+            if not (record.origin and record.origin.has_lost_sharers(origins[name])):
                 record.origin = origins[name]
+    _adopt_new_draws([record for each in notes.tensors.values() if (record := record_of(each))])
 
 
-def _is_cell(child: Any) -> bool:
-    return child is not None
+def _children(cell: Any) -> list[Any]:
+    return [child for child in internals.children(cell).values() if child is not None]
 
 
 def _find_twins(cell: Any) -> None:

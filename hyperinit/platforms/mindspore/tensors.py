@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 from mindspore import Parameter, Tensor, mint, nn
@@ -14,6 +15,9 @@ from hyperinit.platforms.mindspore.arrays import to_tensor
 from hyperinit.platforms.mindspore.current import suspended
 from hyperinit.platforms.mindspore.ledger import pending_recipe, record_of
 from hyperinit.plugins import TensorInfo
+
+# init_parameters passes over tensors on MindSpore's meta device that materialize would refuse.
+ONLY_INITIALISERS = ContextVar("ONLY_INITIALISERS", default=False)
 
 _LAYERS: dict[str, Any] = {
     "linear": (nn.Dense, nn.Linear),
@@ -139,6 +143,8 @@ def _waits(tensor: Any, cell: Any) -> bool:
 def describe(model: Any) -> Iterator[TensorInfo]:
     rank = layouts.process_rank()
     for name, tensor, kind, persistent, role in members(model):
+        if ONLY_INITIALISERS.get() and tensor.is_meta and not tensor.has_init:
+            continue
         recipe, record = pending_recipe(tensor), record_of(tensor)
         spec, own_rank = layouts.spec_of(tensor, (recipe or tensor).shape), rank
         if recipe and (index := layouts.block_index(tensor)) is not None:

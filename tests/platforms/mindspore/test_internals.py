@@ -1,0 +1,73 @@
+"""These fail first, and say what changed, when a release of MindSpore moves a private name."""
+
+import inspect
+import re
+import subprocess
+import sys
+
+import mindspore
+import pytest
+from mindspore import Tensor, nn, ops
+from mindspore.common.initializer import initializer
+
+from hyperinit.platforms.mindspore import internals
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "arguments"),
+    [
+        (*internals.PARAMETER_ARGUMENTS, "data rc init_param"),
+        (*internals.RUN_OPERATOR, "obj op_name args"),
+        (internals.RANDN, "__call__", "self shape seed offset dtype device"),
+        (internals.RAND, "__call__", "self shape seed offset dtype device"),
+        (internals.NORMAL, "__call__", "self mean std size seed offset"),
+        (
+            nn.Embedding,
+            "__init__",
+            "self vocab_size embedding_size use_one_hot embedding_table dtype padding_idx",
+        ),
+    ],
+)
+def test_what_a_block_replaces_has_the_arguments_that_it_expects(owner, name, arguments):
+    assert list(inspect.signature(getattr(owner, name)).parameters) == arguments.split()
+
+
+def test_the_recurrent_layers_draw_from_numpy_in_two_ways_only():
+    sources = "".join(map(inspect.getsource, internals.RECURRENT_MODULES))
+    assert set(re.findall(r"np\.random\.(\w+)", sources)) == {"uniform", "randn"}
+
+
+@pytest.mark.parametrize("name", ["_item", "_tolist", "assign_value_cpp", "_update_data"])
+def test_tensors_have_the_private_methods_that_are_overridden(name):
+    assert hasattr(Tensor, name)
+
+
+def test_operators_call_a_tensors_fallback():
+    class Spy(internals.TensorHooks, Tensor):
+        def _hyperinit_operate(self, name, function, args, kwargs):
+            names.append(name)
+            return self
+
+    names, tensor = [], initializer("ones", (2, 2))
+    tensor.__class__ = Spy
+    tensor * 2, ops.cast(tensor, mindspore.float16), ops.assign(tensor, tensor)
+    assert names == ["Muls", "Cast", "Assign"]
+
+
+def test_a_cell_keeps_its_members_where_they_are_looked_for():
+    cell = nn.Cell()
+    cell.first = cell.second = nn.Dense(2, 2)
+    cell.register_buffer("table", Tensor(1.0), persistent=False)
+    assert list(internals.children(cell)) == ["first", "second"]
+    assert list(internals.parameters(cell.first)) == ["weight", "bias"]
+    assert list(internals.buffers(cell)) == ["table"]
+    assert not internals.is_persistent(cell, "table")
+    assert internals.is_wrapped(nn.WithLossCell(cell, nn.MSELoss()), "_backbone")
+
+
+@pytest.mark.backend("mindspore", "paddle")
+def test_the_wrong_import_order_is_explained():
+    code = "import paddle, hyperinit\nwith hyperinit.init_empty_weights(backend='mindspore'): pass"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "BackendError" in result.stderr
+    assert "import mindspore before paddle" in result.stderr

@@ -1,0 +1,116 @@
+import mindspore
+import numpy as np
+import pytest
+from mindspore import Parameter, Tensor, mint, nn
+
+import hyperinit
+from hyperinit.core.memory import host_array
+from hyperinit.plugins import as_dtype, choice
+from tests.platforms.mindspore.models import (
+    assert_same,
+    deferred,
+    holding,
+    layer,
+    materialized,
+    weights,
+)
+
+DTYPES = ["bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float64", "complex64"]
+
+
+@pytest.fixture
+def backend():
+    return choice.named("mindspore").adapter()
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_installing_copies_nothing_and_writing_moves_nothing(backend, dtype, shape):
+    (info,) = backend.describe(deferred(layer))
+    values = host_array(shape, as_dtype(dtype))
+    values[...] = 1
+    backend.install(info, values, "cpu")
+    assert_same(backend.read(info.tensor), values)
+    backend.write(info.tensor, np.zeros_like(values))
+    assert_same(backend.read(info.tensor), np.zeros_like(values))
+    assert not values.any()
+
+
+def test_a_dtype_that_mindspore_lacks_is_refused_and_harms_nothing():
+    cell = deferred(layer)
+    with pytest.raises(hyperinit.HyperinitError, match="float8_e4m3fn"):
+        hyperinit.materialize(cell, seed=0, dtype="float8_e4m3fn")
+    assert_same(materialized(cell), materialized(deferred(layer)))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: nn.WithLossCell(model, nn.MSELoss()),
+        lambda model: nn.WithEvalCell(model, nn.MSELoss()),
+        lambda model: nn.TrainOneStepCell(model, nn.SGD(model.trainable_params())),
+        lambda model: mindspore.amp.auto_mixed_precision(model, "O2"),
+        lambda model: mindspore.amp.auto_mixed_precision(model, "O3"),
+        lambda model: model.recompute() or model,
+    ],
+    ids=["loss", "eval", "step", "O2", "O3", "recompute"],
+)
+def test_wrappers_change_no_name_and_no_value(backend, wrap):
+    def build():
+        return nn.SequentialCell(nn.Dense(4, 3), nn.BatchNorm1d(3, gamma_init="normal"))
+
+    expected = materialized(deferred(build))
+    wrapped = hyperinit.materialize(wrap(deferred(build)), seed=0)
+    found = {info.name: info.tensor for info in backend.describe(wrapped)}
+    assert_same({name: found[name].asnumpy() for name in expected}, expected)
+
+
+def test_a_child_that_is_merely_called_network_keeps_its_name(backend):
+    (info,) = backend.describe(holding(network=layer()))
+    assert info.name == "network.weight"
+
+
+def network():
+    return holding(
+        table=nn.Embedding(5, 4),
+        conv=nn.Conv1d(4, 3, 2),
+        mint_conv=mint.nn.Conv1d(4, 3, 2),
+        norm=nn.BatchNorm1d(3),
+        mint_norm=mint.nn.BatchNorm1d(3),
+        slope=nn.PReLU(),
+        rnn=nn.GRU(3, 2),
+        named=holding(weight=Parameter(Tensor([1.0]))),
+    )
+
+
+def test_a_checkpoint_of_mindspores_own_loads_by_parameter_name(tmp_path):
+    saved, model = network(), deferred(network)
+    saved.named.weight.name = model.named.weight.name = "not_its_path"
+    for number, parameter in enumerate(saved.get_parameters()):
+        parameter.set_data(parameter + number)
+    mindspore.save_checkpoint(saved, str(tmp_path / "model.ckpt"))
+    hyperinit.load(model, tmp_path / "model.ckpt")
+    assert_same(weights(model), weights(saved))
+
+
+def test_pytorchs_names_and_shapes_are_translated_by_the_layers_type():
+    model = deferred(network)
+    del model.rnn, model.named
+    shapes = {"table.weight": (5, 4), "slope.weight": (1,), "mint_conv.bias": (3,)}
+    shapes |= dict.fromkeys(("conv.weight", "mint_conv.weight"), (3, 4, 2))
+    for norm in ("norm", "mint_norm"):
+        shapes |= {f"{norm}.{n}": (3,) for n in ("weight", "bias", "running_mean", "running_var")}
+    random = np.random.default_rng(0)
+    stored = {name: random.random(shape, np.float32) for name, shape in shapes.items()}
+    stored |= {f"{norm}.num_batches_tracked": np.array(7) for norm in ("norm", "mint_norm")}
+    hyperinit.load(model, stored, saved_by="torch")
+    loaded = weights(model)
+    assert_same(loaded["conv.weight"], stored["conv.weight"][:, :, None])
+    for ours, theirs in [
+        ("table.embedding_table", "table.weight"),
+        ("slope.w", "slope.weight"),
+        ("norm.gamma", "norm.weight"),
+        ("norm.moving_variance", "norm.running_var"),
+        *((name, name) for name in stored if name.startswith("mint_")),
+    ]:
+        assert_same(loaded[ours], stored[theirs])
