@@ -253,8 +253,8 @@ def test_wrong_arguments():
         summary(small(), plan={"*": Shard(0)})
 
 
-def test_importing_hyperinit_loads_none_of_the_rendering():
-    code = "import sys, hyperinit; print(*sys.modules)"
+def test_importing_it_loads_none_of_the_rendering():
+    code = "import sys; from hyperinit import summary; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "hyperinit.api.summary" in modules
     assert not [name for name in modules if name.startswith(("rich", "hyperinit.api.summary."))]

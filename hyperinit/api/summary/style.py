@@ -22,8 +22,7 @@ div.hyperinit table th, div.hyperinit table td { padding: 3px 8px; text-align: l
   vertical-align: top; white-space: nowrap; border: 0; border-bottom: 1px solid var(--hi-rule) }
 div.hyperinit table th { font-weight: 600; border-bottom-width: 2px }
 div.hyperinit table tr > :first-child { padding-left: 0 }
-div.hyperinit table .hi-recipe { white-space: normal; min-width: 20ch; overflow-wrap: anywhere }
-div.hyperinit table .hi-name { white-space: normal; min-width: 30ch; word-break: break-all }
+div.hyperinit table .hi-recipe { white-space: normal; min-width: 16ch; overflow-wrap: anywhere }
 div.hyperinit table .hi-number, .hyperinit .hi-number { text-align: right }
 
 .hyperinit .hi-tag { font: 600 11px/17px system-ui, sans-serif; color: #1c1c1c; padding: 0 7px;
