@@ -13,6 +13,7 @@ import time
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import hyperinit
 from zoo import results
 from zoo.compare import MATCH
 from zoo.isolation import compare_in_child
@@ -46,6 +47,8 @@ def main() -> int:
 
 def sweep(name: str, options: argparse.Namespace) -> None:
     framework = importlib.import_module(f"zoo.{name}_models").FRAMEWORK
+    with hyperinit.init_empty_weights(backend=framework.backend):
+        pass  # Import the adapter once, not in each child.
     for family, list_cases in framework.families.items():
         if not any(fnmatchcase(family, pattern) for pattern in options.family):
             continue

@@ -53,10 +53,12 @@ def compare(framework: Framework, case: Case, on_built: Callable[[], object] = l
             return Result(UNBUILT, [_cause(error)])
         on_built()
         try:
-            result = count_bytes(deferred(framework, case.build, 0))
-            ours = [our_build(framework, case, seed) for seed in range(case.builds)]
+            first = deferred(framework, case.build, 0)
+            result = count_bytes(first)
+            ours = [framework.tensors(hyperinit.materialize(first, seed=0))]
+            ours += [our_build(framework, case, seed) for seed in range(1, case.builds)]
             faults = _convicted(framework, case) if differences(plain, ours, SUSPICION) else {}
-            faults = faults or _shard_faults(framework, case, ours[0])
+            faults = faults or _shard_faults(framework, case, ours[0], alike=bool(caught))
         except hyperinit.HyperinitError as error:
             return Result(WARNED, [_cause(error)])
         except Exception as error:
@@ -174,11 +176,14 @@ def _unwritten_faults(plain: Build, ours: Build) -> dict[str, str]:
     return dict.fromkeys(unwritten, "is never written plainly, and no warning said so")
 
 
-def _shard_faults(framework: Framework, case: Case, whole: Build) -> dict[str, str]:
-    """Split every tensor over two ranks, some by rows and some by columns, and join them."""
+def _shard_faults(framework: Framework, case: Case, whole: Build, alike: bool) -> dict[str, str]:
+    """Split every tensor over two ranks, along varied dimensions, and join the shards.
+
+    The ranks' global generators differ, unless a warning may have asked to seed them ``alike``.
+    """
     shards, split = [], {}
     for rank in range(2):
-        model = deferred(framework, case.build, 0)
+        model = deferred(framework, case.build, 0 if alike else 2 * rank)
         infos = [info for info in _describe(model) if info.kind != "attribute" and info.spec.shape]
         dims = {id(info.tensor): n % len(info.spec.shape) for n, info in enumerate(infos)}
         rules = {glob.escape(info.name): hyperinit.Shard(dims[id(info.tensor)]) for info in infos}

@@ -101,20 +101,24 @@ def twin_faults(stacks: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> dict[str
             found.append(sum(w * build for w, build in zip(weights, stack, strict=True))[chosen])
     if not names:
         return {}
-    plain, ours = (_first_twins(np.concatenate(found)) for found in prints)
+    plain, ours = (np.concatenate(found) for found in prints)
+    extra, lost = _repeat_only_in(ours, plain), _repeat_only_in(plain, ours)
     faults, start = {}, 0
     for name, size in names:
-        span, own = slice(start, start + size), np.arange(start, start + size)
-        if (plain[span] != ours[span]).any():
-            found, expected = ((each[span] != own).sum() for each in (ours, plain))
-            faults[name] = f"{found} random values repeat others, but {expected} do plainly"
+        if count := extra[start : start + size].sum():
+            faults[name] = f"{count} random values repeat others, which they do not plainly"
+        elif count := lost[start : start + size].sum():
+            faults[name] = f"{count} random values do not repeat others, as they do plainly"
         start += size
     return faults
 
 
-def _first_twins(prints: np.ndarray) -> np.ndarray:
-    """For each element, the position of the first that equals it."""
+def _repeat_only_in(prints: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Where an element equals an earlier one, while on the other side the two are not even close.
+
+    Rounding alone decides whether ``v * norm / norm`` equals ``v``.
+    """
     if np.diff(np.sort(prints)).all():
-        return np.arange(len(prints))
+        return np.zeros(len(prints), bool)
     _, first, inverse = np.unique(prints, return_index=True, return_inverse=True)
-    return first[inverse]
+    return np.abs(others - others[first[inverse]]) > 1e-3 * np.abs(others)
