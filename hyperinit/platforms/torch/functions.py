@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from hyperinit.platforms.torch import cells, internals
 from hyperinit.platforms.torch.arrays import CPU, META
+from hyperinit.platforms.torch.guards import is_guard
 from hyperinit.platforms.torch.initializers import skipped_recipe
 from hyperinit.platforms.torch.recorder import Recorder
 
@@ -137,7 +138,7 @@ def _get_data(recorder: Recorder, func: Any, tensor: Tensor, /, *args: Any) -> A
 def _device(recorder: Recorder, func: Any, tensor: Tensor, /) -> Any:
     with internals.unrecorded():
         cell = recorder.pending(tensor)
-        if cell and cell.looks_real:
+        if cell and (cell.looks_real or is_guard()):
             return func(torch.empty(0, device=cell.home))
         return func(tensor)
 

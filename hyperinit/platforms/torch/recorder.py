@@ -17,6 +17,7 @@ from hyperinit.platforms.torch import cells, internals, ledger
 from hyperinit.platforms.torch.arrays import CPU
 from hyperinit.platforms.torch.calls import Call, swapped, tensors_in
 from hyperinit.platforms.torch.cells import Cell
+from hyperinit.platforms.torch.generators import OtherGenerators
 from hyperinit.platforms.torch.replay import replayed, results_of
 from hyperinit.platforms.torch.shapes import infer
 from hyperinit.platforms.torch.writes import fills_or_copies, portable_recipe
@@ -35,6 +36,7 @@ class Recorder(internals.DispatchMode):
         self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
         self.reopened: list[ledger.Ledger] | None = None
         self.token = ledger.Session()
+        self.other_generators = OtherGenerators()
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -170,6 +172,8 @@ class Recorder(internals.DispatchMode):
             result = call.run()
             if call.op.name == "lift_fresh":  # how torch.tensor and from_numpy hand over data
                 self.add_real(result, [])
+                if self.defers():
+                    self.other_generators.warn_if_used()
             return self.follow(result)
         if not call.op.is_aten:  # A collective, say, which writes memory without declaring it.
             return call.map(lambda t: cells.lend(t, c) if (c := self.pending(t)) else t).run()

@@ -53,10 +53,12 @@ def portable_recipe(call: Call, result: torch.Tensor, read: Read) -> Recipe | No
     if argument := _FILLS.get(name) or _COPIES.get(name):
         value = call[argument]
         if not isinstance(value, torch.Tensor):
-            return Constant(shape, dtype, as_array(torch.full((), value, dtype=dtype, device=CPU)))
+            return _filled(result, value)
         return cast(read(value), dtype).broadcast(shape)
     if name in ("cat", "stack"):
         return _joined(call, result, read)
+    if name == "constant_pad_nd" and min(call["pad"], default=0) >= 0:
+        return _padded(call, result, read)
     operation = name.rstrip("_")
     if operation in _ARITHMETIC or operation == "erfinv":
         recipes = {id(tensor): read(tensor) for tensor in call.read}
@@ -68,6 +70,18 @@ def portable_recipe(call: Call, result: torch.Tensor, read: Read) -> Recipe | No
     if dtype.is_floating_point and name in _DRAWING:
         return _drawn(call, result, read)
     return None
+
+
+def _filled(result: torch.Tensor, value: complex) -> Recipe:
+    element = torch.full((), value, dtype=result.dtype, device=CPU)
+    return Constant(result.shape, result.dtype, as_array(element))
+
+
+def _padded(call: Call, result: torch.Tensor, read: Read) -> Recipe:
+    inner = call["self"]
+    before = [*call["pad"][::2], *[0] * inner.ndim][: inner.ndim][::-1]
+    region = tuple(range(n, n + size) for n, size in zip(before, inner.shape, strict=True))
+    return _filled(result, call["value"]).overwrite(region, read(inner))
 
 
 def _drawn(call: Call, result: torch.Tensor, read: Read) -> Recipe:

@@ -1,0 +1,33 @@
+"""Notices random values from NumPy's or Python's global generator, which we cannot defer."""
+
+from __future__ import annotations
+
+import random
+
+import numpy as np
+
+from hyperinit.core.errors import warn
+
+
+class OtherGenerators:
+    def __init__(self) -> None:
+        self._states = _states()
+
+    def warn_if_used(self) -> None:
+        """Call this when data becomes a tensor. It warns once for each generator."""
+        for name, state in _states().items():
+            if self._states.get(name, state) != state:
+                del self._states[name]
+                warn(
+                    f"The model's code made a tensor after drawing from {name}'s generator. Such "
+                    "values are fixed now, so materialize's seed has no effect on them. Seed that "
+                    "generator alike on every rank."
+                )
+
+
+def _states() -> dict[str, object]:
+    state = np.random.get_state(legacy=False)["state"]
+    return {
+        "NumPy": [np.asarray(each).tobytes() for each in state.values()],
+        "Python": random.getstate(),
+    }
