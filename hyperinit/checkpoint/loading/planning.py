@@ -91,8 +91,8 @@ class _Planner:
 
     def _found(self, target: Target, copies: Sequence[Copy]) -> None:
         sources = {copy.key: self.fitter.fitted(target, copy) for copy in copies}
-        source = sources[copies[0].key]
-        if source.shape != target.spec.shape and not self._overlaps(target, copies[0], source):
+        key, source = max(sources.items(), key=lambda each: each[1].dtype.itemsize)
+        if source.shape != target.spec.shape and not self._overlaps(target, key, source):
             return
         if len(sources) > 1:
             self.tied[target] = sources
@@ -107,14 +107,14 @@ class _Planner:
         elif policy == "error":
             self.lacking.append(_described(target))
 
-    def _overlaps(self, target: Target, copy: Copy, source: Source) -> bool:
+    def _overlaps(self, target: Target, key: str, source: Source) -> bool:
         self.report.mismatched += names_of(target)
         policy, shape = self.policies.mismatched.of(names_of(target)), target.spec.shape
         if policy == "init":
             self._initialize(target)
             return False
         if policy == "error" or len(source.shape) != len(shape):
-            where = "" if copy.key == target.info.name else f" (as {copy.key!r})"
+            where = "" if key == target.info.name else f" (as {key!r})"
             raise Misfit(
                 f"{target.info.name!r} has shape {shape} in the model, and {source.shape} in the "
                 f"checkpoint{where}. {_shape_advice(target, source)}"
