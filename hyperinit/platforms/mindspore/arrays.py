@@ -29,7 +29,9 @@ def mindspore_dtype(dtype: DType) -> Any:
 def to_array(tensor: Any) -> Array:
     """A real tensor's values. The array may share its memory."""
     if tensor.dtype == mindspore.bfloat16:  # With NumPy 2, asnumpy() raises.
-        return np.frombuffer(tensor.contiguous().get_bytes(), BFLOAT16).reshape(tensor.shape)
+        dense = tensor.contiguous()
+        mindspore.runtime.synchronize()  # get_bytes does not wait for operators.
+        return np.frombuffer(dense.get_bytes(), BFLOAT16).reshape(tensor.shape)
     array: Array = tensor.asnumpy()
     return array
 

@@ -40,11 +40,12 @@ _DRAWING_PRIMITIVES: dict[str, Distribution] = {
 }
 # A real tensor's own methods fail to hand a deferred argument to its class.
 _COMBINING = (
-    *("add", "sub", "mul", "div", "matmul", "maximum", "minimum", "masked_fill", "where"),
-    *("__add__", "__sub__", "__mul__", "__truediv__"),
+    *("add", "sub", "subtract", "mul", "div", "divide", "pow", "matmul", "mm", "dot", "clamp"),
+    *("maximum", "minimum", "masked_fill", "where", "expand_as", "view_as", "allclose"),
+    *("__add__", "__sub__", "__mul__", "__truediv__", "__pow__"),
     *("__iadd__", "__isub__", "__imul__", "__itruediv__"),
 )
-_WRITING = ("copy_", "add_", "sub_", "mul_", "div_", "__setitem__")
+_WRITING = ("copy_", "add_", "sub_", "mul_", "div_", "set_", "__setitem__")
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def defer(tensor: Any, record: Record) -> Any:
     if isinstance(tensor, Parameter):
         tensor.init_mode = empty
     if not isinstance(tensor, Deferred):
-        tensor.__class__ = _deferred_class(type(tensor))
+        tensor.__class__ = _deferred_class(tensor.__class__)
     vars(tensor)[RECORD] = record
     if isinstance(tensor, Parameter) or (old and old.storage.holder):
         record.storage.holder = weakref.ref(tensor)
@@ -105,7 +105,7 @@ def _as_tensors(results: Any) -> Any:
 def _deferred_class(plain: type) -> type:
     mixin = DeferredParameter if issubclass(plain, Parameter) else Deferred
     namespace = {"__slots__": (), "__module__": plain.__module__}
-    made: type = type(plain)(plain.__name__, (mixin, plain), namespace)  # type: ignore[misc]
+    made: type = type(plain)(plain.__name__, (mixin, plain), namespace)
     return made
 
 
@@ -137,6 +137,9 @@ class Deferred(internals.TensorHooks):
 
     def get_bytes(self: Any) -> bytes:
         return bytes(self._hyperinit_values().tobytes())
+
+    def to_dlpack(self: Any) -> NoReturn:
+        raise operators.still_deferred(operators.label(self))
 
     def init_data(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not recording():

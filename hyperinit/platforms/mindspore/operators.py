@@ -36,7 +36,9 @@ _EMPTIED = (
     "was given new memory by to_empty(), and nothing wrote it. Leave that call out: materialize "
     "allocates."
 )
-_RANDOM = re.compile(r"Rand|Bernoulli|Dropout|Multinomial|Exponential|Uniform|Normal(?!ize)")
+_RANDOM = re.compile(
+    r"Rand|Bernoulli|Cauchy|Dropout|Multinomial|Exponential|Poisson|Uniform|Normal(?!ize)"
+)
 _OTHER_VIEWS = re.compile(r"View|^(Split|Chunk|Narrow|Slice|Squeeze|Flatten|Transpose|Expand)")
 
 
@@ -179,11 +181,11 @@ def _changed(
     if overwrite := _OVERWRITES.get(_stem(name)):
         return overwrite(old, *args, **kwargs)
     new = _pointwise(name, (old, *args), kwargs)
-    if new is not None and new.shape == old.shape:
-        return new
-    if random:
+    if new is None and not random:
+        new = replays.replay_write(name, function, old, args, kwargs)
+    if new is None or new.shape != old.shape:
         raise _unrecordable(name)
-    return replays.replay_write(name, function, old, args, kwargs)
+    return cast(new, old.dtype)
 
 
 def _structure(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

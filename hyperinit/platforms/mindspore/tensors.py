@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
-from mindspore import Parameter, Tensor, mint, nn
+from mindspore import Parameter, Tensor, mint, nn, runtime
 
 from hyperinit import TensorSpec
 from hyperinit.core.dtypes import Array
@@ -163,7 +163,7 @@ def describe(model: Any) -> Iterator[TensorInfo]:
             device=None if recipe else tensor.device,
             role=role,
             aliases=() if alias == name else (alias,),
-            origin=record and record.origin,
+            origin=record.origin if record else None,
         )
 
 
@@ -177,6 +177,7 @@ def write(tensor: Any, values: Array) -> None:
     with suspended():
         if values.size:
             tensor.data.copy_(to_tensor(values))
+            runtime.synchronize()  # The caller may change the array next.
 
 
 def join_twins(model: Any) -> None:

@@ -265,10 +265,12 @@ def test_another_thread_builds_and_compiles_as_usual():
         lambda dense, path: pickle.dumps(dense),
         lambda dense, path: dense.to("CPU"),
         lambda dense, path: dense.weight.move_to("CPU"),
+        lambda dense, path: dense.weight.to_dlpack(),
+        lambda dense, path: nn.Dense(4, 3).weight.set_data(dense.weight),
     ],
     ids=[
         *("forward", "jit", "asnumpy", "asarray", "tolist", "operator", "init_parameters_data"),
-        *("Parameter", "save", "pickle", "to", "move_to"),
+        *("Parameter", "save", "pickle", "to", "move_to", "dlpack", "set_data"),
     ],
 )
 def test_using_a_deferred_model_is_refused_and_harms_nothing(use, tmp_path):

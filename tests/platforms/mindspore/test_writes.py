@@ -93,6 +93,7 @@ REPLAYED = [
     "w.set_data(w[::-1])",
     "w.set_data(w.max(1, return_indices=True)[0])",
     "w.set_data(ops.tril(w))",
+    "w.set_data(row.expand_as(w) * w)",
     "w[w > 0] = 0",
     "w[Tensor([1, 2])] = 4",
     "ops.ScatterUpdate()(w, Tensor([1]), row[None])",
@@ -151,7 +152,13 @@ def test_code_that_the_cpu_build_cannot_check(code, same_as):
 
 
 @pytest.mark.parametrize(
-    "code", ["w.bernoulli_(0.5)", "w[0].broadcast_to((2, 4))[0] = 1", "ops.split(w, 2)[0][0] = 1"]
+    "code",
+    [
+        "w.bernoulli_(0.5)",
+        "w[0].broadcast_to((2, 4))[0] = 1",
+        "ops.split(w, 2)[0][0] = 1",
+        "w[0].add_(w)",
+    ],
 )
 def test_a_write_that_cannot_be_recorded_is_refused(code):
     with deferring(), pytest.raises(hyperinit.HyperinitError, match="cannot be recorded"):
