@@ -55,6 +55,10 @@ def locate(path: object) -> CheckpointPath:
     text = os.fsdecode(path)
     if not text or "\0" in text:
         raise UsageError(f"{text!r} is not a path. Give a checkpoint's file, folder or URL.")
+    if text.startswith("file://"):
+        from urllib.request import url2pathname
+
+        return LocalPath(url2pathname(text.removeprefix("file://")))
     if text.startswith("hf://"):
         from hyperinit.checkpoint.hub import hub_path
 

@@ -25,6 +25,7 @@ class _Snapshot:
 
     url: str
     id: str
+    revision: str | None  # what to ask the hub for
     commit: str
     files: frozenset[str]
 
@@ -48,9 +49,10 @@ def hub_path(url: str) -> CheckpointPath:
                 commit, files = _cached(match["id"], revision)
             except LocalEntryNotFoundError:
                 raise error from None
+            revision = commit
         else:
             commit, files = info.sha, [file.rfilename for file in info.siblings]
-    path = HubPath(_Snapshot(root, match["id"], commit, frozenset(files)), "")
+    path = HubPath(_Snapshot(root, match["id"], revision, commit, frozenset(files)), "")
     return path / inside if inside else path
 
 
@@ -115,9 +117,13 @@ class HubPath(CheckpointPath):
 
         if not self.is_file():
             raise CheckpointNotFoundError(f"{self} does not exist.")
+        snapshot = self._snapshot
         with _explained(str(self)):
-            snapshot = self._snapshot
-            return LocalPath(hf_hub_download(snapshot.id, self._path, revision=snapshot.commit))
+            # Asking by the branch's name lets the cache answer for that name when offline.
+            file = hf_hub_download(snapshot.id, self._path, revision=snapshot.revision)
+            if snapshot.commit not in Path(file).parts:
+                file = hf_hub_download(snapshot.id, self._path, revision=snapshot.commit)
+        return LocalPath(file)
 
     def _child(self, relative: str) -> HubPath:
         return HubPath(self._snapshot, posixpath.join(self._path, relative))

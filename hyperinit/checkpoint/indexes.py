@@ -54,6 +54,11 @@ def read_indexed(index: CheckpointPath, read: Callable[[CheckpointPath], Content
                 f"{index} says that {name[:200]!r} is in {paths[file]}, but it is not. The files "
                 "are mixed up, or from different saves: copy or download them again."
             )
+    # A file may hold more than the index says, but not in place of another file's tensor.
+    homes = {name: str(paths[file]) for name, file in weight_map.items()}
+    for where, shard in shards.items():
+        own = {k: t for k, t in shard.tensors.items() if homes.get(".".join(k), where) == where}
+        shards[where] = replace(shard, tensors=own)
     return _merged(index, list(shards.values()))
 
 

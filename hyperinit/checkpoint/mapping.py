@@ -56,7 +56,7 @@ def _single_range(source: Source) -> FileRange | None:
     view = source if isinstance(source, View) else _whole_view(source)
     base, axes = view.base, view.axes
     if isinstance(base, Lazy):
-        return _single_range(base.found.view(view.shape, axes))
+        return _single_range(base.resolve().view(view.shape, axes))
     if isinstance(base, Mosaic):
         pieces = list(base.pieces_in(viewed_box(axes, boxes.whole(view.shape))))
         if len(pieces) == 1:

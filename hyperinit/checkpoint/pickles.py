@@ -40,6 +40,12 @@ class Items(_Opaque, list[Any]):  # type: ignore[misc]
 
     __slots__ = ()
 
+    def take(self) -> list[Any]:
+        """Remove the items. A list that is referred to many times is then worked through once."""
+        items = self[:]
+        self.clear()
+        return items
+
 
 class Table(_Opaque, dict[Any, Any]):  # type: ignore[misc]
     """A dict."""
@@ -192,9 +198,7 @@ class PickleReader:
     def _call(self) -> Instance:
         instance = Instance(*self._pop(2))
         if maker_of(instance, "collections") == "OrderedDict" and instance.args:
-            # Python 2 passed the items as an argument. Each list counts once, however often used.
-            instance.update(instance.args[0])
-            instance.args[0].clear()
+            instance.update(instance.args[0].take())  # as Python 2 passed its items
         return instance
 
     def _persistent(self) -> Instance:

@@ -13,14 +13,14 @@ from hyperinit.core import boxes, kernel
 from hyperinit.core.boxes import Box, Shape
 from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.errors import CheckpointError
-from hyperinit.core.sources import Axis, Context, Source, walk
+from hyperinit.core.sources import Axis, Context, Mosaic, Source, View, viewed_box, walk
 
 REMOTE_THREADS = 8
+REQUEST_BYTES = 4 << 20
 
 _SCRATCH_BYTES = 512 << 10  # It stays in a core's cache between the read and the cast.
 _LONG_RUN_BYTES = 64 << 10  # This much is worth a system call of its own.
 _WINDOW_BYTES = 8 << 20
-_REQUEST_BYTES = 4 << 20
 _REQUEST_GAP_BYTES = 256 << 10  # Fetching less than this in vain is faster than asking again.
 
 # Mapped pages count as resident memory, however many threads there are.
@@ -76,7 +76,7 @@ class FileRange(InFile):
         # Short runs are picked out of a mapped window, which spares a system call for each.
         scattered = run < min(span, _LONG_RUN_BYTES) and span > _LONG_RUN_BYTES
         if local is None:
-            limit = _REQUEST_BYTES if _widest_gap(out.shape, strides) <= _REQUEST_GAP_BYTES else 0
+            limit = REQUEST_BYTES if _widest_gap(out.shape, strides) <= _REQUEST_GAP_BYTES else 0
         elif scattered:
             limit = _WINDOW_BYTES
         else:
@@ -145,14 +145,30 @@ class Lazy(InFile):
         self._find = find
         self._found: Source | None = None
 
-    @property
-    def found(self) -> Source:
+    def resolve(self) -> Source:
         if self._found is None:
             self._found = self._find()
         return self._found
 
     def fill(self, box: Box, out: Array, context: Context) -> None:
-        self.found.fill(box, out, context)
+        self.resolve().fill(box, out, context)
+
+
+def read_headers(source: Source, box: Box | None = None) -> None:
+    """Check now the headers that filling a box, by default all of the source, would read."""
+    box = boxes.whole(source.shape) if box is None else box
+    if not boxes.volume(box):
+        return
+    if isinstance(source, Lazy):
+        source.resolve()
+    elif isinstance(source, Mosaic):
+        for piece in source.pieces_in(box):
+            read_headers(piece.source, piece.inner)
+    elif isinstance(source, View):
+        read_headers(source.base, viewed_box(source.axes, box))
+    else:
+        for each in source.inputs:
+            read_headers(each, box if each.shape == source.shape else None)
 
 
 class Unreadable(InFile):

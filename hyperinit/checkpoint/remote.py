@@ -6,19 +6,18 @@ import posixpath
 import re
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit, urlunsplit
 
-from hyperinit.checkpoint.paths import CheckpointPath, LocalPath, changed
+from hyperinit.checkpoint.paths import CheckpointPath, changed
+from hyperinit.checkpoint.ranges import REQUEST_BYTES
 from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError
 
 T = TypeVar("T")
 
 RETRY_SECONDS = (0.25, 1.0, 4.0)  # the waits between attempts
 TIMEOUT_SECONDS = 60  # of silence from a web server
-
-_MAX_WHOLE_BYTES = 4 << 20
 
 
 def remote_path(url: str) -> CheckpointPath:
@@ -35,7 +34,7 @@ def remote_path(url: str) -> CheckpointPath:
     except (ImportError, ValueError, OSError) as error:
         advice = " URLs need `pip install hyperinit[remote]`." * isinstance(error, ImportError)
         raise CheckpointError(f"{_public(url)} cannot be opened: {error}.{advice}") from error
-    return LocalPath(path) if url.startswith("file://") else RemotePath(filesystem, path)
+    return RemotePath(filesystem, path)
 
 
 def _public(url: str) -> str:
@@ -95,13 +94,15 @@ class RemotePath(CheckpointPath):
         return RemotePath(self._filesystem, posixpath.join(self._path, relative))
 
     def _read_into(self, offset: int, buffer: memoryview) -> None:
-        def fetch() -> None:
-            data = self._fetch(offset, len(buffer))
-            if len(data) != len(buffer):
-                raise OSError(f"{len(data)} bytes arrived instead of {len(buffer)}")
-            buffer[:] = data
+        def fetch(start: int) -> None:
+            part = buffer[start : start + REQUEST_BYTES]
+            data = self._fetch(offset + start, len(part))
+            if len(data) != len(part):
+                raise OSError(f"{len(data)} bytes arrived instead of {len(part)}")
+            part[:] = data
 
-        self._patiently(fetch)
+        for start in range(0, len(buffer), REQUEST_BYTES):
+            self._patiently(partial(fetch, start))
 
     def _fetch(self, offset: int, size: int) -> bytes:
         data: bytes = self._filesystem.cat_file(self._path, start=offset, end=offset + size)
@@ -118,8 +119,9 @@ class RemotePath(CheckpointPath):
                 raise CheckpointNotFoundError(f"{self} does not exist.") from None
             except Exception as error:  # Each file system has errors of its own.
                 if isinstance(error, PermissionError) or (wait := next(waits, None)) is None:
+                    cause = re.sub(r"\w+://\S+", lambda url: _public(url[0]), str(error))
                     raise CheckpointError(
-                        f"{self} cannot be read: {type(error).__name__}: {error}. Check the "
+                        f"{self} cannot be read: {type(error).__name__}: {cause}. Check the "
                         "address, your access and the connection."
                     ) from error
                 time.sleep(wait)
@@ -171,7 +173,7 @@ class WebPath(RemotePath):
     def _fetch(self, offset: int, size: int) -> bytes:
         wanted = f"{offset}-{offset + size - 1}"
         # A server that ignores ranges sends the whole file, which will do if it is small.
-        whole = self.size if self.size <= _MAX_WHOLE_BYTES else 0
+        whole = self.size if self.size <= REQUEST_BYTES else 0
         response, body = self._get(f"bytes={wanted}", max(size, whole))
         if any(self._info[key] != value for key, value in _version(response).items()):
             raise changed(self)
@@ -192,12 +194,11 @@ class WebPath(RemotePath):
             url = URL(self._path, encoded="%" in self._path)  # Signatures cover the spelling.
             async with session.get(url, headers=headers) as response:
                 _check_status(response.status)
-                body = bytearray()
-                while len(body) < limit and (
-                    more := await response.content.read(limit - len(body))
-                ):
-                    body += more
-                return response, body
+                parts, left = [], limit
+                while left and (part := await response.content.read(left)):
+                    parts.append(part)
+                    left -= len(part)
+                return response, b"".join(parts)
 
         answer: tuple[Any, bytes] = sync(self._filesystem.loop, get)
         return answer

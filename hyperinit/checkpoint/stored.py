@@ -138,6 +138,8 @@ def stored_at(
     conventions the tensor follows.
     """
     shape, dtype = sizes(file, shape), as_dtype(dtype)
+    if dtype.kind not in "biuc" and not is_floating(dtype):
+        raise CheckpointError(f"{file} has a tensor of {dtype}, which is not a type of number.")
     [offset] = sizes(file, [offset])
     if strides is None:
         steps = row_major(shape, dtype.itemsize)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from hyperinit.checkpoint.chunks import assemble
 from hyperinit.checkpoint.damage import damaged
 from hyperinit.checkpoint.format import CheckpointFormat
-from hyperinit.checkpoint.paths import CheckpointPath
+from hyperinit.checkpoint.paths import CheckpointPath, cut_off
 from hyperinit.checkpoint.protobuf import MessageReader
 from hyperinit.checkpoint.ranges import quantised
 from hyperinit.checkpoint.stored import (
@@ -65,8 +65,10 @@ def _checked_size(file: CheckpointPath) -> int:
     """The file's length without its optional checksum."""
     size = file.size - _TRAILER_BYTES
     trailer = file.read(size, _TRAILER_BYTES) if size > 0 else b""
-    if not trailer.startswith(_TRAILER):
+    if (found := trailer.find(_TRAILER + b"\0")) < 0:
         return file.size
+    if found:
+        raise cut_off(file, file.size + found)
     if size <= MAX_CHECKED_BYTES:
         checksum = 0
         for start in range(0, size, 1 << 20):

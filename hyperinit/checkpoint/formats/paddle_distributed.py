@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hyperinit.checkpoint.chunks import assemble
@@ -13,11 +13,11 @@ from hyperinit.checkpoint.damage import damaged, parsing, refuse_stand_in
 from hyperinit.checkpoint.format import CheckpointFormat
 from hyperinit.checkpoint.formats.paddle_save import PaddleSave
 from hyperinit.checkpoint.formats.safetensors import Safetensors
-from hyperinit.checkpoint.nesting import Keys, keys_of
+from hyperinit.checkpoint.nesting import Keys, dotted, keys_of
 from hyperinit.checkpoint.paths import CheckpointPath, stream
 from hyperinit.checkpoint.pickles import PickleReader, starts_a_pickle
-from hyperinit.checkpoint.ranges import Unreadable
-from hyperinit.checkpoint.stored import StoredTensor, sizes, source_of
+from hyperinit.checkpoint.ranges import FileRange
+from hyperinit.checkpoint.stored import StoredTensor, known_dtype, sizes, source_of
 from hyperinit.core.boxes import Shape
 from hyperinit.core.sources import Source
 
@@ -42,17 +42,13 @@ class PaddleDistributed(CheckpointFormat):
         refuse_stand_in(file)
         with parsing(file, "the metadata of a distributed Paddle checkpoint"):
             metadata = PickleReader(file, stream(file)).read().state
-            homes = {
-                (index.state["tensor_key"], _place(file, index.state)): name
-                for index, name in metadata["storage_metadata"].items()
-            }
-            read_rank = cache(lambda name: _read_rank(file.parent / name))
+            chunks = _Chunks(file, metadata["storage_metadata"])
             nesting = metadata.get("flat_mapping") or {}
             return {
                 keys_of(name, nesting.get(name)): StoredTensor(
-                    _source(file, name, chunks, homes, read_rank), "paddle"
+                    chunks.joined(name, [each.state for each in listed.take()]), "paddle"
                 )
-                for name, chunks in metadata["state_dict_metadata"].items()
+                for name, listed in metadata["state_dict_metadata"].items()
             }
 
 
@@ -62,55 +58,66 @@ def _newest_metadata(folder: CheckpointPath) -> CheckpointPath | None:
     return folder / max(names, key=lambda name: int(name.partition(".")[0])) if names else None
 
 
-def _place(file: CheckpointPath, state: Mapping[str, Any]) -> _Place:
-    run = state.get("flattened_range") if state.get("is_flattened") else None
-    corner = sizes(file, state["global_offset"])
-    return _Place(corner, None if run is None else sizes(file, run, bounded=False))
+class _Chunks:
+    """Finds chunks in the ranks' files."""
 
+    def __init__(self, metadata: CheckpointPath, storage: Mapping[Any, str]) -> None:
+        self._metadata = metadata
+        self._homes = {
+            (index.state["tensor_key"], self._place(index.state)): name
+            for index, name in storage.items()
+        }
+        self._held: dict[str, dict[str, StoredTensor]] = {}
 
-def _read_rank(file: CheckpointPath) -> tuple[CheckpointPath, dict[str, StoredTensor]]:
-    refuse_stand_in(file)
-    format = Safetensors() if Safetensors().recognizes(file) else PaddleSave()
-    with parsing(file, format.name):
-        found = format.read(file)
-    return file, {k if isinstance(k, str) else ".".join(k): t for k, t in found.items()}
+    def joined(self, name: str, listed: Sequence[Mapping[str, Any]]) -> Source:
+        file = self._metadata
+        # Each rank lists its chunk, so replicas appear several times.
+        described = {(self._place(each), sizes(file, each["local_shape"])): each for each in listed}
+        if (shape := listed[0].get("global_shape")) is None:  # in early releases
+            ends = (map(sum, zip(place.corner, local, strict=True)) for place, local in described)
+            shape = [max(each) for each in zip(*ends, strict=True)]
+        shape = sizes(file, shape)
+        runs: dict[tuple[Shape, Shape], list[tuple[Shape, Source]]] = defaultdict(list)
+        for (place, local), each in described.items():
+            if math.prod(local) or not math.prod(shape):
+                start = (0,) * len(local) if place.run is None else place.run[:1]
+                source = self._source(name, place, local, str(each.get("dtype")))
+                runs[place.corner, local].append((start, source))
+        dtype, *others = {source.dtype for each in runs.values() for _, source in each}
+        if others:
+            raise damaged(file, f"the chunks of {name!r} differ in dtype")
+        chunks = []
+        for (corner, local), parts in runs.items():
+            whole = local if parts[0][1].shape == local else (math.prod(local),)
+            chunks.append((corner, assemble(file, name, whole, dtype, parts).reshape(local)))
+        return assemble(file, name, shape, dtype, chunks)
 
+    def _place(self, state: Mapping[str, Any]) -> _Place:
+        run = state.get("flattened_range") if state.get("is_flattened") else None
+        corner = sizes(self._metadata, state["global_offset"])
+        return _Place(corner, None if run is None else sizes(self._metadata, run, bounded=False))
 
-def _source(
-    metadata: CheckpointPath,
-    name: str,
-    described: Any,
-    homes: Mapping[tuple[str, _Place], str],
-    read_rank: Callable[[str], tuple[CheckpointPath, Mapping[str, StoredTensor]]],
-) -> Source:
-    # Each rank lists its chunk, so replicas appear several times.
-    listed = dict.fromkeys(
-        (_place(metadata, each.state), sizes(metadata, each.state["local_shape"]))
-        for each in described
-    )
-    if (shape := described[0].state.get("global_shape")) is None:
-        ends = ([a + n for a, n in zip(p.corner, local, strict=True)] for p, local in listed)
-        shape = [max(each) for each in zip(*ends, strict=True)]
-    shape = sizes(metadata, shape)
-    found: dict[tuple[Shape, Shape], list[tuple[Shape, Source]]] = {}
-    for place, local in listed:
-        if not math.prod(local) and math.prod(shape):
-            continue
-        if (name, place) not in homes:
-            raise damaged(metadata, f"the chunk of {name!r} at {place.corner} has no file")
-        file, tensors = read_rank(homes[name, place])
+    def _source(self, name: str, place: _Place, local: Shape, kind: str) -> Source:
+        if (name, place) not in self._homes:
+            raise damaged(self._metadata, f"the chunk of {name!r} at {place.corner} has no file")
+        file = self._metadata.parent / self._homes[name, place]
+        if str(file) not in self._held:
+            self._held[str(file)] = _read_rank(file)
+        tensor = self._held[str(file)].get(name)
         expected = local if place.run is None else (place.run[1] - place.run[0],)
-        if name not in tensors or tensors[name].shape != expected:
-            raise damaged(file, f"it lacks the chunk of {name!r} that {metadata.name} lists")
-        source, dtype = source_of(tensors[name]), tensors[name].dtype
-        if (kind := str(described[0].state["dtype"]).lower()).startswith("float8") and (
-            kind != dtype.name
-        ):
-            return Unreadable(file, shape, f"{kind} spelled as {dtype}", "Save it as bfloat16.")
-        start = (0,) * len(local) if place.run is None else place.run[:1]
-        found.setdefault((place.corner, local), []).append((start, source))
-    chunks = []
-    for (corner, local), runs in found.items():
-        flat = local if runs[0][1].shape == local else (math.prod(local),)
-        chunks.append((corner, assemble(metadata, name, flat, dtype, runs).reshape(local)))
-    return assemble(metadata, name, shape, dtype, chunks)
+        if tensor is None or tensor.shape != expected:
+            raise damaged(file, f"it lacks the chunk of {name!r} that {self._metadata.name} lists")
+        source = source_of(tensor)
+        # NumPy has no float8, so Paddle pickles its bits as int8, and only the metadata tells.
+        dtype = known_dtype(kind) if kind.startswith("float8") else None
+        if dtype is not None and isinstance(source, FileRange) and source.dtype.itemsize == 1:
+            return FileRange(source.file, source.offset, source.shape, dtype, source.strides)
+        return source
+
+
+def _read_rank(file: CheckpointPath) -> dict[str, StoredTensor]:
+    refuse_stand_in(file)
+    with parsing(file, "one rank's tensors"):
+        if Safetensors().recognizes(file):
+            return Safetensors().read(file)
+        return dotted(PaddleSave().read(file), file)

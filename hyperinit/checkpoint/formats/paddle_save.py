@@ -39,8 +39,8 @@ class PaddleSave(CheckpointFormat):
 
         def tensor_of(value: object) -> StoredTensor | None:
             array = _unwrapped(value)
-            source = _array_source(array, path)
             saved_by = "paddle" if marked or array is not value else None
+            source = _array_source(array, path, saved_by)
             return None if source is None else StoredTensor(source, saved_by)
 
         slices = table.pop(_SLICE_TABLE, {})
@@ -65,7 +65,7 @@ def _unwrapped(value: Any) -> Any:
     return value
 
 
-def _array_source(value: Any, file: CheckpointPath) -> Source | None:
+def _array_source(value: Any, file: CheckpointPath, saved_by: str | None) -> Source | None:
     maker = maker_of(value, "numpy")
     if maker == "_reconstruct" and value.args[0].name == "ndarray":
         shape, described, fortran, data = value.state[-4:]
@@ -80,7 +80,7 @@ def _array_source(value: Any, file: CheckpointPath) -> Source | None:
     shape = sizes(file, shape)
     if described.state[1] == ">":
         return Unreadable(file, shape, f"big-endian {code}", "Save it again on this machine.")
-    dtype = BFLOAT16 if code == "u2" else np.dtype(code)  # Paddle has no uint16 of its own.
+    dtype = BFLOAT16 if saved_by and code == "u2" else np.dtype(code)  # as Paddle spells it
     source = _row_major_source(data, file, shape[::-1] if fortran else shape, dtype)
     return source.transpose(range(len(shape))[::-1]) if fortran else source
 

@@ -100,7 +100,7 @@ def _add_metadata(file: CheckpointPath, tensors: dict[str, _Tensor]) -> None:
         if (tensor.shape, tensor.dtype) != (described.shape, described.dtype):
             raise damaged(file, f"it describes {name!r} differently from the other ranks")
         replicas = {(chunk.corner, chunk.shape) for chunk in tensor.chunks}
-        for chunk in entry.state["chunks"]:
+        for chunk in entry.state["chunks"].take():
             corner, shape = size(chunk.state["offsets"]), size(chunk.state["sizes"])
             if not math.prod(shape) or (corner, shape) in replicas:
                 continue

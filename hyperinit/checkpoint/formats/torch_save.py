@@ -184,7 +184,7 @@ def tensor_of(
         advice = "Save plain tensors: dequantised, or from DTensor.full_tensor()."
     elif maker == "_rebuild_sparse_tensor":
         kind, advice = "a sparse tensor", "Save its to_dense()."
-        shape = next(each for each in value.args[1] if maker_of(each, "torch") == "Size").args[0]
+        [shape] = (each.args[0] for each in value.args[1][:4] if maker_of(each, "torch") == "Size")
     elif maker == "_rebuild_meta_tensor_no_storage":
         kind, shape, advice = "a meta tensor", value.args[1], "It was saved without values."
     else:
@@ -217,7 +217,8 @@ def _view_of_storage(
     name = call.args[6].name if has_dtype else _element_of(description[1])[0]
     if (dtype := known_dtype(name)) is None:
         return StoredTensor(quantised(file, shape, name), "torch")
-    if any(any(flags.values()) for flags in call.args[6 + has_dtype :] if flags):
+    flags = next(iter(call.args[6 + has_dtype : 7 + has_dtype]), None)
+    if flags and (flags.get("conj") or flags.get("neg")):
         advice = "Save its resolve_conj().resolve_neg()."
         return StoredTensor(
             Unreadable(file, shape, "a conjugated or negated view", advice), "torch"
