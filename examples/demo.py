@@ -4,6 +4,7 @@ Run it with ``python examples/demo.py``. It needs PyTorch and transformers.
 """
 
 import os
+import resource
 import sys
 import tempfile
 import time
@@ -38,14 +39,19 @@ def build(mesh=None):
     return model
 
 
+def peak_memory():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
 def run_rank(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store, rank=rank, world_size=RANKS)
-    model = build(init_device_mesh("cpu", (RANKS,)))
+    mesh = init_device_mesh("cpu", (RANKS,))
 
-    start = time.perf_counter()
-    hyperinit.materialize(model, seed=0)
-    seconds = time.perf_counter() - start
+    start, memory = time.perf_counter(), peak_memory()
+    model = hyperinit.materialize(build(mesh), seed=0)
+    seconds, memory = time.perf_counter() - start, peak_memory() - memory
     held = sum(weight.to_local().nbytes for weight in model.parameters())
 
     alone = hyperinit.materialize(build(), seed=0)
@@ -62,7 +68,10 @@ def run_rank(rank, store):
         loss_alone = alone(tokens, labels=tokens).loss
 
     reports = [None] * RANKS
-    dist.all_gather_object(reports, f"filled {held / MIB:.0f} MiB in {seconds:.2f} s")
+    report = (
+        f"{held / MIB:.0f} MiB of weights in {seconds:.2f} s, peaking at {memory / MIB:.0f} MiB"
+    )
+    dist.all_gather_object(reports, report)
     dist.destroy_process_group()
     if rank == 0:
         total = sum(weight.nbytes for weight in alone.parameters())

@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
+from hyperinit.core.errors import listing, warn
 from hyperinit.core.fill import fill
 from hyperinit.core.initialize import (
     following_jobs,
-    needs_seed,
     recipe_jobs,
     refuse_unseeded_sharding,
+    seeded,
 )
 from hyperinit.core.layout import as_int
 from hyperinit.core.names import Rename
 from hyperinit.core.plan import ShardPlan
-from hyperinit.core.seeding import draw_keys
 from hyperinit.core.targets import find_targets, warn_if_renumbered
 from hyperinit.plugins import choice
 
 Model = TypeVar("Model")
-
-# The seeds that interrupted calls took from a framework's generator, for the call that resumes.
-_unfinished: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 
 
 def materialize(
@@ -54,24 +49,18 @@ def materialize(
     seed = None if seed is None else as_int(seed, "seed")
     place = choice.real_device(device, known)
     targets = find_targets(backend, model, device=place, dtype=dtype, plan=plan, rename=rename)
-    jobs = recipe_jobs(targets)
-    if jobs:
+    if jobs := recipe_jobs(targets):
         if rename is None:
             warn_if_renumbered(targets)
         if seed is None:
             refuse_unseeded_sharding(targets)
-        if seed is None and needs_seed(jobs):
-            with suppress(TypeError):  # A plugin's model may not be hashable.
-                seed = _unfinished.get(model)
-            seed = backend.seed() if seed is None else seed
-        keys = {} if seed is None else draw_keys(targets, seed)
-        try:
+        with seeded(backend, model, targets, jobs, seed) as keys:
             jobs = following_jobs(backend, targets) + jobs
             fill(backend, jobs, keys, label="Initialising", progress=progress)
-        except BaseException:
-            if seed is not None:
-                with suppress(TypeError):
-                    _unfinished[model] = seed
-            raise
+    elif whole := [target.info.name for target in targets if target.needs_cutting]:
+        warn(
+            f"Nothing in the model is deferred, so the plan was not applied to {listing(whole)}. "
+            "Build it under init_empty_weights()."
+        )
     backend.finish(model)
     return model

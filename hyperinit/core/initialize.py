@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from hyperinit.core.backend import Backend
 from hyperinit.core.devices import is_among
@@ -10,8 +12,12 @@ from hyperinit.core.errors import RecipeError, UsageError, listing, warn
 from hyperinit.core.fill import Job
 from hyperinit.core.localize import localize
 from hyperinit.core.recipes import Unknown, Unwritten, Values, draws_in
+from hyperinit.core.seeding import draw_keys
 from hyperinit.core.sources import Source, cut, walk
+from hyperinit.core.stream import Key
 from hyperinit.core.targets import Target
+
+_unfinished: dict[int, int] = {}  # seeds, by the id of their model
 
 
 def recipe_jobs(targets: Sequence[Target]) -> list[Job]:
@@ -48,6 +54,31 @@ def needs_seed(jobs: Sequence[Job]) -> bool:
     """Judged by whole recipes, so that all ranks agree."""
     recipes = (job.target.info.recipe for job in jobs)
     return any(d.fixed_key is None for recipe in recipes if recipe for d in draws_in(recipe))
+
+
+@contextmanager
+def seeded(
+    backend: Backend,
+    model: object,
+    targets: Sequence[Target],
+    jobs: Sequence[Job],
+    seed: int | None,
+) -> Iterator[dict[int, Key]]:
+    """The keys for the jobs' draws. A call that is interrupted leaves its seed to the next."""
+    if not needs_seed(jobs):
+        yield {}
+        return
+    if seed is None:
+        refuse_unseeded_sharding(targets)
+        seed = _unfinished.get(id(model))
+    seed = backend.seed() if seed is None else seed
+    try:
+        yield draw_keys(targets, seed)
+    except BaseException:
+        _unfinished[id(model)] = seed
+        weakref.finalize(model, _unfinished.pop, id(model), None)
+        raise
+    _unfinished.pop(id(model), None)
 
 
 def refuse_unseeded_sharding(targets: Sequence[Target]) -> None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 from hyperinit.core.dtypes import Array
-from hyperinit.core.errors import UsageError, listing, warn
+from hyperinit.core.errors import warn
 from hyperinit.core.names import carried
 from hyperinit.core.origins import Origin
 from hyperinit.core.recipes import draws_in
@@ -17,11 +16,6 @@ from hyperinit.core.targets import Target
 
 def draw_keys(targets: Sequence[Target], seed: int) -> dict[int, Key]:
     """Keys by serial number, for the draws of all of a model's targets."""
-    if twice := [name for name, n in Counter(t.name for t in targets).items() if n > 1]:
-        raise UsageError(
-            f"Several tensors are named {listing(twice)}, and would get the same values. "
-            "rename must keep names distinct."
-        )
     names_now: dict[Origin, list[str]] = {}
     for target in targets:
         for info, name in zip(target.infos, target.names, strict=True):

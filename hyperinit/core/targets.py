@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -115,6 +116,8 @@ def find_targets(
         place = device or default_device
         targets.append(Target(infos, names, spec, own_rank or 0, place, local, planned))
 
+    if rename is not None:
+        _refuse_merged_names(targets)
     if plan and (idle := [rule for rule in plan.rules if rule not in matched]):
         warn(f"The plan's pattern {listing(idle)} matches no tensor of the model.")
     return targets
@@ -131,6 +134,15 @@ def warn_if_renumbered(targets: Sequence[Target]) -> None:
                 "model, or rename={} if the new names are meant."
             )
             return
+
+
+def _refuse_merged_names(targets: Sequence[Target]) -> None:
+    counts = Counter(name for target in targets for name in set(target.names))
+    if twice := [name for name, count in counts.items() if count > 1]:
+        raise UsageError(
+            f"Several tensors are named {listing(twice)}, and would get the same values. "
+            "rename must keep names distinct."
+        )
 
 
 def _float_type(dtype: object) -> DType | None:

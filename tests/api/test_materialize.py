@@ -178,6 +178,12 @@ def test_an_interrupted_call_resumes_to_the_same_bits(monkeypatch, seed):
         np.testing.assert_array_equal(model[name], stream(owner, 3, seed=7))
 
 
+def test_a_plan_for_a_model_that_is_all_real_draws_a_warning():
+    model = Model({"w": np.ones(4)})
+    with pytest.warns(HyperinitWarning, match="plan was not applied to 'w'"):
+        assert materialize(model, seed=0, plan=rows_of(0))["w"].shape == (4,)
+
+
 def test_unwritten_memory_becomes_zeros_with_a_warning():
     recipe = Unwritten((3,), "int32").overwrite((range(1),), Constant((1,), "int32", 5))
     with pytest.warns(HyperinitWarning, match="never wrote all of 'w'"):

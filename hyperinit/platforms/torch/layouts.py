@@ -15,7 +15,7 @@ from hyperinit.core.layout import Placement
 from hyperinit.platforms.torch import internals
 from hyperinit.plugins import UsageError
 
-_meshes: weakref.WeakKeyDictionary[Any, Mesh] = weakref.WeakKeyDictionary()
+_meshes: dict[int, Mesh] = {}
 
 
 def spec_of(tensor: torch.Tensor, name: str | None = None) -> TensorSpec:
@@ -46,9 +46,12 @@ def spec_of(tensor: torch.Tensor, name: str | None = None) -> TensorSpec:
 
 
 def _mesh(device_mesh: Any) -> Mesh:
-    if device_mesh not in _meshes:  # Listing a large mesh for every tensor would be slow.
-        _meshes[device_mesh] = Mesh.from_ranks(device_mesh.mesh.numpy(), device_mesh.mesh_dim_names)
-    return _meshes[device_mesh]
+    """Listing a large mesh for every tensor would be slow. Equal meshes can differ in ranks."""
+    key = id(device_mesh)
+    if key not in _meshes:
+        _meshes[key] = Mesh.from_ranks(device_mesh.mesh.numpy(), device_mesh.mesh_dim_names)
+        weakref.finalize(device_mesh, _meshes.pop, key)
+    return _meshes[key]
 
 
 def _chunks(size: int, parts: int) -> list[int]:
