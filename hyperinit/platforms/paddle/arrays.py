@@ -18,6 +18,12 @@ from hyperinit.plugins import Constant, Recipe, UsageError, Values, as_dtype
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
+def numpy_dtype(dtype: Any) -> DType:
+    """Any of Paddle's spellings. Its old one for bfloat16 is uint16."""
+    found = as_dtype("float64" if str(dtype) == "VarType.FP64" else dtype)
+    return BFLOAT16 if found == np.uint16 else found
+
+
 def paddle_dtype(dtype: DType) -> Any:
     native = getattr(paddle, dtype.name, None)
     if not isinstance(native, paddle.dtype) or as_dtype(native) != dtype:
@@ -38,7 +44,8 @@ def to_tensor(values: Array) -> Any:
     carrier = np.uint16 if values.dtype == BFLOAT16 else values.dtype
     if values.dtype.name.startswith("float8"):
         carrier = np.uint8
-    tensor = paddle.Tensor(values.view(carrier), paddle.CPUPlace(), False, values.size > 0)
+    tensor = internals.without_storage((), "float32")
+    tensor.get_tensor().set(values.view(carrier), paddle.CPUPlace(), True)
     return tensor if tensor.dtype == native else tensor.view(native)
 
 

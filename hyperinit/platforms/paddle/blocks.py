@@ -24,7 +24,7 @@ from hyperinit.platforms.paddle.records import Memory
 from hyperinit.platforms.paddle.replay import Call, write
 from hyperinit.platforms.paddle.state import BLOCKS, Block, outside_blocks
 from hyperinit.platforms.paddle.writes import dispatch
-from hyperinit.plugins import Unwritten, UsageError, patched
+from hyperinit.plugins import RecipeError, Unwritten, UsageError, patched
 
 Function = Callable[..., Any]
 
@@ -66,6 +66,7 @@ def patches() -> Iterator[None]:
             (parameter, "__init_by_shape__", _new_parameter),
             (parameter, "__init_by_tensor__", _new_parameter_from),
             (parameter, "__deepcopy__", _deep_copy),
+            (parameter, internals.COPY_METHOD, _copy_to),
             (parameter, "set_init_func", _set_init_function),
             (parameter, "initialize", _initialize_lazy),
             (layer, "__init__", _new_layer),
@@ -76,6 +77,7 @@ def patches() -> Iterator[None]:
             (nn.Embedding, "__init__", _new_embedding),
             (internals.RNNBase, "flatten_parameters", _flatten),
             (*internals.FUSING, _fuse),
+            *((*each, _reshard) for each in internals.RESHARDING),
         ):
             stack.enter_context(_around(owner, name, handler))
         yield
@@ -209,10 +211,22 @@ def _deep_copy(block: Block, original: Function, tensor: Any, memo: dict[int, An
             twin = original(tensor, memo)
             if block.defers:
                 records.note_real(twin)
-            if block.defers and isinstance(twin, internals.Parameter):
+            # The only real parameters that are noted are running statistics.
+            if (
+                block.defers
+                and isinstance(twin, internals.Parameter)
+                and not records.is_noted(tensor)
+            ):
                 block.defer(twin)
             return twin
     return guards.deep_copy(tensor, memo)
+
+
+def _copy_to(block: Block, original: Function, parameter: Any, *args: Any) -> Any:
+    if records.record_of(parameter):
+        return guards.deep_copy(parameter, {})
+    with outside_blocks():
+        return original(parameter, *args)
 
 
 def _new_layer(block: Block, original: Function, layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -277,3 +291,12 @@ def _flatten(block: Block, original: Function, layer: Any) -> None:
 
 def _fuse(block: Block, original: Function, weights: Any, *args: Any) -> Any:
     return None if any(map(records.record_of, weights)) else original(weights, *args)
+
+
+def _reshard(block: Block, original: Function, dist_tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if internals.init_function(dist_tensor) and not internals.has_storage(dist_tensor):
+        raise RecipeError(
+            f"Tensor {dist_tensor.name!r} is deferred, so Paddle cannot reshard it. Give "
+            "shard_tensor the layout that it should have, or reshard it after materialize."
+        )
+    return original(dist_tensor, *args, **kwargs)

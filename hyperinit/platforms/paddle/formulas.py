@@ -6,7 +6,6 @@ result, or ``None`` to leave the call to Paddle: to replay it later, or to refus
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
@@ -18,6 +17,7 @@ from hyperinit.core import boxes, indexing
 from hyperinit.core.dtypes import BFLOAT16, is_floating
 from hyperinit.core.recipes import Operation
 from hyperinit.platforms.paddle import arrays
+from hyperinit.platforms.paddle.arrays import numpy_dtype
 from hyperinit.plugins import (
     Constant,
     Draw,
@@ -27,16 +27,8 @@ from hyperinit.plugins import (
     TruncatedNormal,
     Uniform,
     Unwritten,
-    as_dtype,
     cast,
 )
-
-_SPELLINGS = {"fp64": "float64"}
-
-
-def _dtype(dtype: Any) -> Any:
-    name = str(dtype).rpartition(".")[2].lower()
-    return as_dtype(_SPELLINGS.get(name, name))
 
 
 def _plain(shape: Any, *numbers: Any) -> bool:
@@ -46,19 +38,19 @@ def _plain(shape: Any, *numbers: Any) -> bool:
 
 
 def _drawn(shape: Any, dtype: Any, seed: int, kind: Any, *settings: Any) -> Recipe | None:
-    if seed or not _plain(shape, *settings) or not is_floating(_dtype(dtype)):
+    if seed or not _plain(shape, *settings) or not is_floating(numpy_dtype(dtype)):
         return None
-    return Draw(tuple(map(int, shape)), _dtype(dtype), kind(*map(float, settings)))
+    return Draw(tuple(map(int, shape)), numpy_dtype(dtype), kind(*map(float, settings)))
 
 
 def _filled(shape: Any, value: Any, dtype: Any, *_: Any) -> Recipe | None:
     if not _plain(shape, value):
         return None
-    return arrays.constant(tuple(map(int, shape)), _dtype(dtype), value)
+    return arrays.constant(tuple(map(int, shape)), numpy_dtype(dtype), value)
 
 
 def _empty(shape: Any, dtype: Any, *_: Any) -> Recipe | None:
-    return Unwritten(tuple(map(int, shape)), _dtype(dtype)) if _plain(shape) else None
+    return Unwritten(tuple(map(int, shape)), numpy_dtype(dtype)) if _plain(shape) else None
 
 
 def _pointwise(operation: Operation, *operands: Any) -> Recipe | None:
@@ -93,7 +85,7 @@ def _clip(x: Recipe, low: Any, high: Any) -> Recipe | None:
 
 
 def _cast(x: Recipe, dtype: Any) -> Recipe | None:
-    dtype = _dtype(dtype)
+    dtype = numpy_dtype(dtype)
     return cast(x, dtype) if x.random and is_floating(x.dtype) and is_floating(dtype) else None
 
 
@@ -153,6 +145,8 @@ _BINARY: dict[str, Operation] = {"add": "add", "sub": "sub", "mul": "mul", "true
 ELEMENTWISE: dict[str, Callable[..., Recipe | None]] = {
     **{f"__{name}__": partial(_pointwise, each) for name, each in _BINARY.items()},
     **{f"__r{name}__": partial(_reversed, each) for name, each in _BINARY.items()},
+    "maximum": partial(_pointwise, "max"),
+    "minimum": partial(_pointwise, "min"),
     **{
         name + suffix: formula
         for suffix in ("", "_")
@@ -161,8 +155,6 @@ ELEMENTWISE: dict[str, Callable[..., Recipe | None]] = {
             "subtract": partial(_pointwise, "sub"),
             "multiply": partial(_pointwise, "mul"),
             "divide": partial(_pointwise, "div"),
-            "maximum": partial(_pointwise, "max"),
-            "minimum": partial(_pointwise, "min"),
             "erfinv": partial(_pointwise, "erfinv"),
             "scale": _scale,
             "clip": _clip,
@@ -205,7 +197,3 @@ FORMULAS: dict[str, Callable[..., Recipe | None]] = {
     "concat": _concat,
     "stack": _stack,
 }
-
-
-def is_large(recipe: Recipe) -> bool:
-    return math.prod(recipe.shape) >= 1 << 16

@@ -9,16 +9,17 @@ from __future__ import annotations
 
 import copy
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import paddle
 
-from hyperinit.platforms.paddle import internals, records
+from hyperinit.platforms.paddle import arrays, internals, records
 from hyperinit.platforms.paddle.records import Memory, Record
 from hyperinit.platforms.paddle.state import BLOCKS, outside_blocks
-from hyperinit.plugins import RecipeError, as_dtype, cast
+from hyperinit.plugins import RecipeError, cast
 
 _FILL_FIRST = "Call hyperinit.materialize(model) or hyperinit.load(model, checkpoint) first."
 
@@ -66,7 +67,7 @@ def cast_in_place(tensor: Any, device: Any, dtype: Any, blocking: bool) -> Any:
         if device is not None:
             _refuse_move(tensor)
         if dtype is not None:
-            records.attach(tensor, Memory(cast(record.recipe, as_dtype(dtype))))
+            records.attach(tensor, Memory(cast(record.recipe, arrays.numpy_dtype(dtype))))
         return tensor
 
 
@@ -76,9 +77,18 @@ _PADDLES_CAST = getattr(paddle.nn.Layer, internals.CAST_METHOD)
 def _cast(tensor: Any, dtype: Any) -> Any:
     record = current_record(tensor)
     assert record
-    result = records.deferred(Memory(cast(record.recipe, as_dtype(dtype))), waits=True)
+    result = records.deferred(Memory(cast(record.recipe, arrays.numpy_dtype(dtype))), waits=True)
     guard_tensor(result)
     return result
+
+
+def _detach(tensor: Any) -> Any:
+    record = current_record(tensor)
+    assert record
+    alias = paddle.Tensor.detach(tensor)
+    records.attach(alias, record.memory, record.view).waits = True
+    guard_tensor(alias)
+    return alias
 
 
 def _refuse_move(tensor: Any, *_: Any, **__: Any) -> None:
@@ -109,9 +119,11 @@ def _refuse_forward(layer: Any, inputs: object) -> None:
 _TENSOR_GUARDS: dict[str, Callable[..., Any]] = {
     "__deepcopy__": deep_copy,
     "cast": _cast,
+    "detach": _detach,
+    "contiguous": _refuse_read,  # `DataParallel` asks for it, to broadcast the weights.
     "numpy": _refuse_read,
     "item": _refuse_read,
-    "_copy_to": _refuse_move,
+    internals.COPY_METHOD: _refuse_move,
 }
 
 
@@ -137,13 +149,31 @@ def release_tensor(tensor: Any) -> None:
         vars(tensor).pop(name, None)
 
 
+class _Watched(OrderedDict[str, Any]):
+    """A layer's parameters or buffers, which notice when a shard replaces a deferred tensor."""
+
+    def __setitem__(self, name: str, tensor: Any) -> None:
+        replaced = self.get(name)
+        super().__setitem__(name, tensor)
+        if not isinstance(tensor, paddle.Tensor) or not tensor.is_dist() or current_record(tensor):
+            return
+        # `shard_tensor` hands nothing on to the shard of a tensor that is not a parameter.
+        blank = not internals.has_storage(tensor) and not internals.init_function(tensor)
+        record = current_record(replaced) if blank and replaced is not None else None
+        if record and replaced.shape == tensor.shape:
+            internals.set_init_function(tensor, record.copy())
+            guard_tensor(tensor)
+
+
 def guard_layer(layer: Any, *, holds_deferred: bool) -> None:
     vars(layer)[internals.CAST_METHOD] = cast_in_place
     if holds_deferred:
         internals.set_first_hook(layer, _refuse_forward)
+        internals.convert_tables(layer, OrderedDict, _Watched)
 
 
 def release_layer(layer: Any) -> None:
     if vars(layer).get(internals.CAST_METHOD) is cast_in_place:
         del vars(layer)[internals.CAST_METHOD]
     internals.set_first_hook(layer, None)
+    internals.convert_tables(layer, _Watched, OrderedDict)

@@ -78,16 +78,18 @@ def _centred(std: float, uniform: bool) -> Distribution:
 
 
 def _orthogonal(shape: Shape, dtype: DType, gain: float) -> Recipe | None:
+    """Paddle's method. Its generator is shared with other threads, and takes only 32 bits."""
+
     def sample(whole: Shape, seed: int) -> Array:
         rows, columns = whole[0], math.prod(whole[1:])
-        # Paddle's initialiser would draw on the default device, whose bits need not be the CPU's.
-        with replaying(seed):
-            size = [max(rows, columns), min(rows, columns)]
-            q, r = paddle.linalg.qr(paddle.randn(size, precision, device="cpu"))
+        size = (max(rows, columns), min(rows, columns))
+        noise = np.random.default_rng(seed).standard_normal(size, precision)
+        with replaying():
+            q, r = paddle.linalg.qr(arrays.to_tensor(noise))
             q = q * paddle.sign(paddle.diag(r)) * gain
             return arrays.to_array((q.T if rows < columns else q).reshape(whole))
 
-    precision = "float64" if dtype == np.float64 else "float32"
+    precision = dtype if dtype == np.float64 else FLOAT32
     return Draw(shape, dtype, Sampler("orthogonal", sample)) if len(shape) >= 2 else None
 
 
@@ -114,7 +116,7 @@ def _replayed(init: Any, shape: Shape, dtype: DType) -> Recipe:
 def _bilinear(shape: Shape, dtype: DType) -> Recipe | None:
     if len(shape) != 4 or shape[2] != shape[3]:
         return None
-    return _replayed(initializer.Bilinear(), shape, dtype)
+    return _replayed(initializer.Bilinear(), shape, FLOAT32)  # Paddle changes any dtype to this.
 
 
 def _dirac(shape: Shape, dtype: DType, groups: int) -> Recipe | None:

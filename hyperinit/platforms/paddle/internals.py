@@ -23,6 +23,7 @@ from paddle.nn.layer import norm, rnn
 
 Parameter = framework.EagerParamBase
 Place = core.Place
+ProcessMesh = core.ProcessMesh
 DistributedInputSpec = dist_input_spec.DistributedInputSpec
 BatchNormBase = norm._BatchNormBase
 InstanceNormBase = norm._InstanceNormBase
@@ -68,6 +69,7 @@ TENSOR_METHODS = (
     *("set_value", "__bool__", "__float__", "__int__", "__index__", "__complex__", "__dlpack__"),
 )
 CAST_METHOD = "_transform"  # of a layer: `Layer.to` and `amp.decorate` call it for each tensor
+COPY_METHOD = "_copy_to"  # of a tensor: every move to a device goes through it
 _INIT_FUNCTION = "_init_func"
 _FIRST_HOOK = -1  # Paddle numbers hooks from 0.
 
@@ -188,6 +190,13 @@ def own_buffers(layer: Any) -> dict[str, Any]:
     return layer._buffers  # type: ignore[no-any-return]
 
 
+def convert_tables(layer: Any, old: type, new: type) -> None:
+    """Change the type of the dictionaries that hold a layer's parameters and buffers."""
+    for name in ("_parameters", "_buffers"):
+        if type(vars(layer)[name]) is old:
+            vars(layer)[name] = new(vars(layer)[name])
+
+
 def own_sublayers(layer: Any) -> dict[str, Any]:
     return layer._sub_layers  # type: ignore[no-any-return]
 
@@ -200,8 +209,7 @@ def other_attributes(layer: Any) -> Iterator[tuple[str, Any]]:
 
 @functools.cache
 def _common_attributes() -> frozenset[str]:
-    with paddle.utils.unique_name.guard():
-        return frozenset(vars(paddle.nn.Layer()))
+    return frozenset(vars(paddle.nn.Layer("hyperinit")))  # Its own name keeps Paddle's counters.
 
 
 def is_persistent(layer: Any, buffer_name: str) -> bool:
@@ -234,6 +242,8 @@ def lacks_fused_weight(layer: Any) -> bool:
 
 # Where a recurrent layer copies its weights into that one.
 FUSING = (paddle._legacy_C_ops, "coalesce_tensor")
+# The names of `reshard`, which crashes the process on a tensor without storage.
+RESHARDING = [(paddle.distributed, "reshard"), (paddle.distributed.auto_parallel.api, "reshard")]
 
 
 def model_parallel_group() -> Any:
@@ -244,3 +254,9 @@ def model_parallel_group() -> Any:
 def shard_options(placement: Any) -> dict[str, int]:
     """``shard_order`` and ``split_factor``, which a tensor's placements only tell in print."""
     return {key: int(value) for key, value in re.findall(r"(\w+)=(-?\d+)", str(placement))}
+
+
+def placements_of(tensor: Any) -> list[Any]:
+    """Paddle does not take back the objects that it gives for a dimension that is split twice."""
+    shard = paddle.distributed.Shard
+    return [shard(**shard_options(p)) if p.is_shard() else p for p in tensor.placements]

@@ -39,7 +39,7 @@ def _fleet_group(tensor: Any, layer: Any) -> Any:
 def spec_from(
     shape: Sequence[int], dtype: Any, mesh: Any, placements: Sequence[Any], name: str | None
 ) -> TensorSpec:
-    ours = Mesh.from_ranks(np.reshape(mesh.process_ids, mesh.shape), mesh.dim_names)
+    ours = mesh_from(mesh)
     # Paddle takes too few placements, and `shard_layer` gives too many.
     placements = [*placements, *[dist.Replicate()] * len(ours.shape)][: len(ours.shape)]
     options = [internals.shard_options(each) if each.is_shard() else {} for each in placements]
@@ -63,26 +63,29 @@ def _placement(placement: Any, options: dict[str, int], shape: Sequence[int]) ->
     return Shard(dim, [shape[dim] // pieces] * pieces if pieces > 1 else None)
 
 
+def mesh_from(mesh: Any) -> Mesh:
+    return Mesh.from_ranks(np.reshape(mesh.process_ids, mesh.shape), mesh.dim_names)
+
+
 def paddle_mesh(mesh: Mesh) -> Any:
     return dist.ProcessMesh(np.reshape(mesh.ranks, mesh.shape).tolist(), list(mesh.names))
 
 
+def paddle_placement(placement: Placement) -> Any:
+    if not isinstance(placement, Shard):
+        return dist.Partial() if isinstance(placement, Partial) else dist.Replicate()
+    if len(set(placement.segments or ())) > 1:
+        raise UsageError(f"Paddle has no placement like {placement}: it needs equal segments.")
+    return dist.Shard(placement.dim, split_factor=len(placement.segments or [0]))
+
+
 def paddle_placements(spec: TensorSpec) -> list[Any]:
-    reordered = list(spec.split_order) != sorted(spec.split_order)
-    placements = list(spec.placements or ())
-    converted = []
+    placements = spec.placements or ()
+    converted = [paddle_placement(placement) for placement in placements]
     for axis, placement in enumerate(placements):
-        if not isinstance(placement, Shard):
-            converted.append(dist.Partial() if placement == Partial() else dist.Replicate())
-        elif placement.segments and len(set(placement.segments)) > 1:
-            raise UsageError(f"Paddle has no placement like {placement}: its segments are equal.")
-        elif placement.segments:
-            converted.append(dist.Shard(placement.dim, split_factor=len(placement.segments)))
-        elif reordered:
-            rivals = [each for each in spec.split_order if placements[each] == placement]
-            converted.append(dist.Shard(placement.dim, shard_order=rivals.index(axis)))
-        else:
-            converted.append(dist.Shard(placement.dim))
+        rivals = [other for other in spec.split_order if placements[other] == placement]
+        if isinstance(placement, Shard) and rivals != sorted(rivals):
+            converted[axis] = dist.Shard(placement.dim, shard_order=rivals.index(axis))
     return converted
 
 

@@ -1,4 +1,4 @@
-"""Settles a block when it ends, and finds each tensor's record again after sharding."""
+"""Settles a block when it ends."""
 
 from __future__ import annotations
 
@@ -10,9 +10,6 @@ from hyperinit.platforms.paddle import arrays, guards, internals, records, walki
 from hyperinit.platforms.paddle.records import Record
 from hyperinit.platforms.paddle.state import Block
 from hyperinit.plugins import Unknown, outermost, trace_origins
-
-# A layer's deferred buffers by name: `shard_tensor` hands nothing on for a plain tensor.
-_BUFFERS = "_hyperinit_buffers"
 
 
 def settle(block: Block) -> None:
@@ -64,15 +61,14 @@ def make_real(sharing: Sequence[tuple[Any, Record]]) -> None:
 
 
 def _trace(model: Any) -> None:
-    found = [(held, record_for(held)) for held in walking.tensors_of(model)]
+    found = [(held, guards.current_record(held.tensor)) for held in walking.tensors_of(model)]
     deferred = [(held, record) for held, record in found if record]
     origins = trace_origins((held.name, held.tensor, record.recipe) for held, record in deferred)
     for held, record in deferred:
-        record.origin = origins[held.name]
+        if not (record.origin and record.origin.has_lost_sharers(origins[held.name])):
+            record.origin = origins[held.name]
         if held.kind != "attribute":
             guards.guard_layer(held.layer, holds_deferred=True)
-        if held.leaf in internals.own_buffers(held.layer):
-            vars(held.layer).setdefault(_BUFFERS, {})[held.leaf] = record
     for _, layer in walking.layers_in(model) if deferred else ():
         guards.guard_layer(layer, holds_deferred=False)
 
@@ -81,24 +77,3 @@ def _move(layer: Any, block: Block) -> None:
     for held in walking.tensors_of(layer):
         if held.layer is layer and (held.kind == "parameter" or block.include_buffers):
             arrays.move(held.tensor, block.device)
-
-
-def record_for(held: walking.Held) -> Record | None:
-    """The record of a tensor that we deferred, or of the one that it was sharded from."""
-    tensor = held.tensor
-    record = guards.current_record(tensor)
-    if record is None and tensor.is_dist() and not internals.has_storage(tensor):
-        earlier = vars(held.layer).get(_BUFFERS, {}).get(held.leaf)
-        if earlier and earlier.recipe.shape == tuple(tensor.shape):
-            internals.set_init_function(tensor, earlier.copy())
-            guards.guard_tensor(tensor)
-            return records.record_of(tensor)
-    return record
-
-
-def forget(layer: Any, buffer_name: str) -> None:
-    """Drop the record of a buffer that has its values."""
-    kept = vars(layer).get(_BUFFERS, {})
-    kept.pop(buffer_name, None)
-    if not kept:
-        vars(layer).pop(_BUFFERS, None)

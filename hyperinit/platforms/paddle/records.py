@@ -5,7 +5,6 @@ The record stands in the tensor's init function, because Paddle hands that on to
 
 from __future__ import annotations
 
-import math
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -87,7 +86,8 @@ def deferred(memory: Memory, view: View | None = None, *, waits: bool = False) -
 def laid_out_like(model: Any, whole: Any) -> Any:
     if not model.is_dist():
         return whole
-    return paddle.Tensor(whole, process_mesh=model.process_mesh, placements=model.placements)
+    placements = internals.placements_of(model)
+    return paddle.Tensor(whole, process_mesh=model.process_mesh, placements=placements)
 
 
 # The real tensors that were made in a block, each with those that share its storage. Only these
@@ -107,27 +107,26 @@ def note_real(tensor: Any, viewed: Any = None) -> None:
         _relatives[key] = relatives
 
 
+def is_noted(tensor: Any) -> bool:
+    return id(tensor) in _relatives
+
+
 def defer_real(tensor: Any) -> list[Any]:
     """Defer a real tensor that was made in a block, with its views. Return them all, or none."""
-    if id(tensor) not in _relatives:
+    if not is_noted(tensor) or not internals.has_storage(tensor):
         return []
-    if not internals.has_storage(tensor):
-        return []
-    living = (each() for each in _relatives[id(tensor)])
-    sharing = [
-        each for each in living if each is not None and internals.share_storage(each, tensor)
-    ]
-    views = [View.of(each) for each in sharing]
-    view = View.of(tensor)
-    size = internals.storage_bytes(tensor) // view.dtype.itemsize
-    if len(sharing) == 1:
-        whole, views = tensor, [None]  # type: ignore[list-item]
-    else:
-        shapes = (v.shape for v in views if v.is_contiguous and v.dtype == view.dtype)
-        shape = next((shape for shape in shapes if math.prod(shape) == size), (size,))
-        whole = View((size,), view.dtype, (1,), 0).of_tensor(tensor).reshape(shape)
+    living = [each for reference in _relatives[id(tensor)] if (each := reference()) is not None]
+    sharing = [each for each in living if internals.share_storage(each, tensor)]
+    views = [View.of(each) if len(sharing) > 1 else None for each in sharing]
+    whole = _all_storage(tensor, sharing) if len(sharing) > 1 else tensor
     memory = Memory(arrays.recipe_of_values(arrays.to_array(whole)))
-    for each, its_view in zip(sharing, views, strict=True):
+    for each, view in zip(sharing, views, strict=True):
         _relatives.pop(id(each), None)
-        attach(each, memory, its_view)
+        attach(each, memory, view)
     return sharing
+
+
+def _all_storage(tensor: Any, sharing: list[Any]) -> Any:
+    size = internals.storage_bytes(tensor) // tensor.element_size()
+    covering = (each for each in sharing if View.of(each).geometry.is_all_of((size,)))
+    return next(covering, tensor.as_strided([size], [1], 0))

@@ -8,8 +8,9 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ from hyperinit.platforms.paddle.records import Memory, Record
 from hyperinit.platforms.paddle.state import Block, outside_blocks
 from hyperinit.platforms.paddle.views import View
 from hyperinit.plugins import Draw, Recipe, Replay, Sampler, as_dtype
+
+# These are in place, and change where a tensor lies in its memory instead of its values.
+_RESHAPING = {"reshape_", "squeeze_", "unsqueeze_", "flatten_", "transpose_", "contiguous"}
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,8 @@ def tensors_in(value: Any) -> list[Any]:
 def replaying(seed: int | None = None) -> Iterator[None]:
     """Run Paddle plainly, wherever the caller is. Its generator stays as it was."""
     generator = nullcontext() if seed is None else internals.seeded(seed)
-    with outside_blocks(), paddle.no_grad(), paddle.amp.auto_cast(False), generator:
+    precision = paddle.amp.auto_cast(False) if paddle.is_autocast_enabled() else nullcontext()
+    with outside_blocks(), paddle.no_grad(), precision, generator:
         yield
 
 
@@ -78,48 +83,41 @@ def record_call(block: Block, call: Call, written: Sequence[Any], *, random: boo
     records = [block.record_of(tensor) for tensor in tensors]
     inputs = [block.recipe_of(tensor) for tensor in tensors]
     places = {id(tensor): index for index, tensor in enumerate(tensors)}
-    changed = [places[id(tensor)] for tensor in written]
     kept = call.map(lambda each: _Input(places[id(each)]) if id(each) in places else _kept(each))
-    stand_ins, before, result = _try(kept, records, inputs, random)
-    outputs = tensors_in(result)
-    waits = any(record.waits for record in records if record)
-    if random:
-        inputs.append(Draw((), "int64", Sampler(call.name, lambda _, seed: np.array(seed))))
+    stand_ins, addresses, result = _try(kept, records, inputs, random)
+    outputs = tensors_in([stand_ins, result])
+    deferred = [(r, each) for r, each in zip(records, stand_ins, strict=True) if r]
+    waits = any(record.waits for record, _ in deferred)
+    seed = [Draw((), "int64", Sampler(call.name, _seed_itself))] if random else []
 
-    def replay(shown: Any, pick: Callable[[list[Any], Any], Any]) -> Recipe:
-        def run(*values: Array) -> Array:
-            with replaying(int(values[-1]) if random else None):
-                real = [arrays.to_tensor(each) for each in values[: len(before)]]
-                return arrays.to_array(pick(real, _run(kept, real)))
+    def replay(output: Any) -> Recipe:
+        position = next(index for index, each in enumerate(outputs) if each is output)
+        run = partial(_replay, kept, position, random)
+        return Replay(tuple(output.shape), output.dtype, call.name.strip("_"), run, inputs + seed)
 
-        return Replay(tuple(shown.shape), shown.dtype, call.name.strip("_"), run, inputs)
-
-    for index in changed:
-        record, after = records[index], stand_ins[index]
-        assert record
-        view, storage = before[index]
-        if internals.share_storage(after, storage) and View.of(after) != view:  # `reshape_`
-            block.attach(tensors[index], record.memory, View.of(after))
-        else:
-            write(block, tensors[index], replay(after, lambda real, _, i=index: real[i]))  # type: ignore[misc]
-
-    def output(each: Any) -> Any:
-        if not isinstance(each, paddle.Tensor):
-            return each
+    def deferred_like(output: Any) -> Any:
+        if not isinstance(output, paddle.Tensor):
+            return output
         for tensor, stand_in in zip(tensors, stand_ins, strict=True):
-            if each is stand_in:
+            if output is stand_in:
                 return tensor
-        if not internals.has_storage(each):
-            return each
-        # A view, unless where it lies depends on another deferred tensor.
-        base, *others = [index for index, record in enumerate(records) if record] or [None]
-        if base is not None and not others and internals.share_storage(each, stand_ins[base]):
-            return block.new_tensor(records[base].memory, View.of(each), waits=waits)  # type: ignore[union-attr]
-        index = next(index for index, other in enumerate(outputs) if other is each)
-        recipe = replay(each, lambda _, result: tensors_in(result)[index])
-        return block.new_tensor(Memory(recipe), waits=waits)
+        if not internals.has_storage(output):
+            return output
+        # With a second deferred input, where a view lies may depend on its values.
+        if len(deferred) == 1 and internals.share_storage(output, deferred[0][1]):
+            return block.new_tensor(deferred[0][0].memory, View.of(output), waits=waits)
+        return block.new_tensor(Memory(replay(output)), waits=waits)
 
-    return mapped(result, output)
+    for tensor in written:
+        after = stand_ins[places[id(tensor)]]
+        record, address = records[places[id(tensor)]], addresses[places[id(tensor)]]
+        if record and call.name in _RESHAPING and after.data_ptr() == address:
+            block.attach(tensor, record.memory, View.of(after))
+        elif call.name in _RESHAPING:  # Paddle had to copy.
+            block.attach(tensor, Memory(replay(after)))
+        else:
+            write(block, tensor, replay(after))
+    return mapped(result, deferred_like)
 
 
 def write(block: Block, tensor: Any, recipe: Recipe) -> None:
@@ -141,24 +139,33 @@ def _run(kept: Call, tensors: Sequence[Any]) -> Any:
     return kept.map(lambda each: tensors[each.index] if isinstance(each, _Input) else each).run()
 
 
+def _replay(kept: Call, position: int, random: bool, *values: Array) -> Array:
+    """One tensor of a call: of its inputs as they are afterwards, followed by its results."""
+    with replaying(int(values[-1]) if random else None):
+        tensors = [arrays.to_tensor(each) for each in (values[:-1] if random else values)]
+        return arrays.to_array(tensors_in([tensors, _run(kept, tensors)])[position])
+
+
+def _seed_itself(shape: object, seed: int) -> Array:
+    return np.array(seed)
+
+
 def _try(
     kept: Call, records: Sequence[Record | None], inputs: Sequence[Recipe], random: bool
-) -> tuple[list[Any], list[tuple[View, Any]], Any]:
-    """Run a call on stand-ins. Return them, how each lay in which storage before, and the result."""
+) -> tuple[list[Any], list[int], Any]:
+    """Run a call on stand-ins. Return them, their addresses before the call, and the result."""
 
-    def attempt(on_zeros: bool) -> tuple[list[Any], list[tuple[View, Any]], Any]:
+    def attempt(on_zeros: bool) -> tuple[list[Any], list[int], Any]:
         stand_ins = [
             _zeros_for(record) if record and on_zeros else _sample_of(recipe)
             for record, recipe in zip(records, inputs, strict=True)
         ]
-        before = [(View.of(each), each.reshape(each.shape)) for each in stand_ins]
-        return stand_ins, before, _run(kept, stand_ins)
+        return stand_ins, [each.data_ptr() for each in stand_ins], _run(kept, stand_ins)
 
     with replaying(0 if random else None):
-        try:
+        # Zeros cannot be inverted, for one. A call that fails on its values too is the user's fault.
+        with suppress(ValueError, RuntimeError, OSError):
             return attempt(on_zeros=True)
-        except (ValueError, RuntimeError, OSError):  # Zeros cannot be inverted, for one.
-            pass
         return attempt(on_zeros=False)
 
 

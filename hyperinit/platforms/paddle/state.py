@@ -52,7 +52,7 @@ class Block:
         if isinstance(function, Record):
             return function.copy()
         init = internals.lazy_initializer(function)
-        with paddle.utils.unique_name.guard(), BLOCKS.enter(Block("meta", False)), paddle.no_grad():
+        with BLOCKS.enter(Block("meta", False)), paddle.no_grad():
             trial = internals.Parameter(list(tensor.shape), tensor.dtype)
             (init.forward if init else function)(trial, None)
         record = self.record_of(trial)

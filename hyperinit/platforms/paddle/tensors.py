@@ -11,7 +11,7 @@ import paddle
 
 from hyperinit.core import indexing
 from hyperinit.core.dtypes import Array
-from hyperinit.platforms.paddle import arrays, guards, internals, layouts, ledger, walking
+from hyperinit.platforms.paddle import arrays, guards, internals, layouts, walking
 from hyperinit.platforms.paddle.state import BLOCKS, Block
 from hyperinit.platforms.paddle.walking import Held
 from hyperinit.plugins import Recipe, TensorInfo, Unknown, as_dtype, cast
@@ -35,7 +35,7 @@ def _described(held: Held, lazy: _LazyRecipes) -> Iterator[TensorInfo]:
     spec, rank = layouts.layout_of(tensor, held.name, layer)
     if spec.mesh and rank not in spec.mesh.ranks:
         return  # It belongs to another stage of a pipeline.
-    record, stored = ledger.record_for(held), internals.has_storage(tensor)
+    record, stored = guards.current_record(tensor), internals.has_storage(tensor)
     recipe: Recipe | None
     if record and stored:
         recipe = Unknown(tuple(tensor.shape), tensor.dtype, _WRITTEN_OUTSIDE)
@@ -98,10 +98,11 @@ def install(info: TensorInfo, values: Array, device: str) -> None:
     if device != "cpu":
         local = internals.copied_to(local, internals.place_named(device))
     if tensor.is_dist():
-        mesh, placements = tensor.process_mesh, tensor.placements
-        local = paddle.Tensor(
-            local, dims=list(tensor.shape), process_mesh=mesh, placements=placements
-        )
+        layout = {
+            "process_mesh": tensor.process_mesh,
+            "placements": internals.placements_of(tensor),
+        }
+        local = paddle.Tensor(local, dims=list(tensor.shape), **layout)
     internals.replace_storage(tensor, local)
     guards.release_tensor(tensor)
 
@@ -132,8 +133,6 @@ def finish(model: Any) -> None:
             guards.release_tensor(tensor)
         if guards.current_record(tensor):
             waiting.add(id(held.layer))
-        else:
-            ledger.forget(held.layer, held.leaf)
     for _, layer in walking.layers_in(model):
         if id(layer) in waiting:
             continue

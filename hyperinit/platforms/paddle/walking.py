@@ -30,6 +30,8 @@ _LAYERS = {
 }
 _PARTS = {
     "weight": "weight",
+    "weight_v": "weight",  # under weight norm
+    "weight_orig": "weight",  # under spectral norm
     "_weight": "weight",
     "scale": "weight",
     "bias": "bias",

@@ -6,6 +6,7 @@ where there is one, and else by replay. Reading a value computes it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,11 +15,11 @@ import numpy as np
 import paddle
 
 from hyperinit.platforms.paddle import arrays, internals, records
-from hyperinit.platforms.paddle.formulas import ELEMENTWISE, FORMULAS, is_large
+from hyperinit.platforms.paddle.formulas import ELEMENTWISE, FORMULAS
 from hyperinit.platforms.paddle.records import Memory
 from hyperinit.platforms.paddle.replay import Call, record_call, tensors_in, write
 from hyperinit.platforms.paddle.state import Block
-from hyperinit.plugins import Constant, Recipe, Unwritten
+from hyperinit.plugins import Constant, Recipe, Unwritten, as_dtype
 
 _RANDOM = {
     *("gaussian", "gaussian_inplace", "gaussian_inplace_", "truncated_gaussian_random"),
@@ -28,6 +29,8 @@ _RANDOM = {
     *("dropout", "dropout_", "shuffle_batch", "top_p_sampling"),
 }
 _ALLOCATING = {"empty", "empty_like", "full", "full_like"}
+_LARGE = 1 << 16  # elements
+_NEEDS_SHAPE_ONLY = {"shape", "shape64", "numel", "is_empty"}
 _NEEDS_VALUES = {
     *("numpy", "_getitem_from_offset", "__dlpack__", "data_ptr"),
     *("__bool__", "__float__", "__int__", "__index__", "__complex__"),
@@ -37,7 +40,7 @@ _NEEDS_VALUES = {
 }
 # The positions of the arguments that are written, where that is not "the first, if in place".
 _WRITTEN = {
-    **dict.fromkeys(("set_value", "set_tensor", "_setitem_dygraph"), (0,)),
+    **dict.fromkeys(("set_value", "set_tensor", "_setitem_dygraph", "contiguous"), (0,)),
     **dict.fromkeys(("batch_norm", "sync_batch_norm_"), (1, 2)),
     "assign_out_": (1,),
 }
@@ -55,6 +58,8 @@ def dispatch(block: Block, call: Call) -> Any:
     creates = block.defers and (call.name in _RANDOM or call.name in _ALLOCATING)
     if call.name == "get_tensor" or not (deferred or (creates and paddle.in_dynamic_mode())):
         return _run_real(block, call, tensors)
+    if call.name in _NEEDS_SHAPE_ONLY:
+        return _run_real(block, call.map(_on_tensors(_zeros_like)), [])
     if _needs_values(block, call):
         return call.map(_on_tensors(block.read)).run()
 
@@ -82,6 +87,10 @@ def _on_tensors(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda each: change(each) if isinstance(each, paddle.Tensor) else each
 
 
+def _zeros_like(tensor: Any) -> Any:
+    return arrays.untouched_zeros(tuple(tensor.shape), as_dtype(tensor.dtype))
+
+
 def _run_real(block: Block, call: Call, tensors: list[Any]) -> Any:
     result = call.run()
     for output in tensors_in(result) if block.defers else ():
@@ -94,7 +103,7 @@ def _run_real(block: Block, call: Call, tensors: list[Any]) -> Any:
 def _allocated(block: Block, recipe: Recipe) -> Any:
     """Large constants may become parameters, so they get no memory before the block ends."""
     tensor = block.new_tensor(Memory(recipe))
-    if isinstance(recipe, Unwritten) or is_large(recipe):
+    if isinstance(recipe, Unwritten) or math.prod(recipe.shape) >= _LARGE:
         return tensor
     real = paddle.to_tensor(block.read(tensor))
     records.note_real(real)
@@ -153,7 +162,7 @@ def _folded(call: Call, operands: tuple[Any, ...]) -> Recipe | None:
 def _rebind(block: Block, call: Call, target: Any, source: Any) -> Any:
     if not block.record_of(target) and not block.record_of(source):
         call.run()
-        return records.note_real(target, source)
+        return records.note_real(target, source) if records.is_noted(target) else None
     if not block.defer(target):
         return call.map(lambda each: block.read(each) if each is source else each).run()
     record = block.defer(source)

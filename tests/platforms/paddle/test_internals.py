@@ -1,0 +1,84 @@
+"""What we rely on beyond Paddle's documented interface. A failure here names what has changed."""
+
+import inspect
+import sys
+
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle import nn
+
+from hyperinit.platforms.paddle import formulas, internals, replay, writes
+
+
+def test_every_operation_that_we_name_exists():
+    named = {*formulas.FORMULAS, *replay._RESHAPING, *writes._RANDOM, *writes._NEEDS_VALUES}
+    named |= {*writes._WRITTEN, *writes._REBINDING, *writes._NEEDS_SHAPE_ONLY}
+    known = {name for _, _, name in internals.operator_bindings()} | set(internals.TENSOR_METHODS)
+    assert named - known == {"set_data"}  # Our name for the setter of `Tensor.data`.
+    assert [name for name in internals.TENSOR_METHODS if not hasattr(paddle.Tensor, name)] == []
+
+
+def test_no_operator_that_sounds_random_is_unaccounted_for():
+    names = {name for _, _, name in internals.operator_bindings() if "_grad" not in name}
+    random = {name for name in names if any(word in name for word in ("rand", "gauss", "uniform"))}
+    assert random - writes._RANDOM == {
+        "random_routing",
+        "random_routing_",
+    }  # It is given its noise.
+
+
+def test_every_public_function_that_is_an_operator_is_found():
+    found = {(id(namespace), key) for namespace, key, _ in internals.operator_bindings()}
+    for module in (paddle, paddle.tensor, paddle.linalg, nn.functional, sys.modules["paddle.fft"]):
+        bare = [key for key, value in vars(module).items() if inspect.isbuiltin(value)]
+        assert [key for key in bare if (id(vars(module)), key) not in found] == []
+
+
+@pytest.mark.parametrize("kind", internals.SETTINGS, ids=lambda kind: kind.__name__)
+def test_an_initialiser_keeps_its_settings_where_we_look(kind):
+    takes_array = kind is nn.initializer.NumpyArrayInitializer
+    init = kind(paddle.ones([1]).numpy()) if takes_array else kind()
+    unused = {"_seed", "_force_cpu", "_diag_num", "_diag_step", "_diag_val"}
+    assert set(vars(init)) - unused == set(internals.SETTINGS[kind])
+
+
+def test_lazy_guard_and_shard_tensor_hand_on_the_initialiser():
+    with paddle.LazyGuard():
+        weight = nn.Linear(2, 2).weight
+    shard = dist.shard_tensor(weight, dist.ProcessMesh([0, 1], ["x"]), [dist.Shard(0)])
+    function = internals.unwrapped(internals.init_function(shard))
+    assert function is internals.init_function(weight)
+    assert isinstance(internals.lazy_initializer(function), nn.initializer.XavierInitializer)
+    assert (internals.has_storage(shard), internals.local_shape(shard)) == (False, (1, 2))
+
+
+def test_layer_to_calls_the_method_that_we_replace():
+    layer, seen = nn.Linear(2, 2, bias_attr=False), []
+    vars(layer)[internals.CAST_METHOD] = lambda *args: seen.append(args)
+    layer.to(dtype="float16")
+    ((tensor, *settings),) = seen
+    assert tensor is layer.weight
+    assert settings == [None, "float16", True]
+
+
+def test_placements_tell_their_options_in_print():
+    assert internals.shard_options(dist.Shard(1, split_factor=3)) == {"dim": 1, "split_factor": 3}
+    assert internals.shard_options(dist.Shard(0, shard_order=1)) == {"dim": 0, "shard_order": 1}
+
+
+def test_wrappers_hold_the_model_under_the_names_that_we_drop():
+    for kind, name in internals.WRAPPERS.items():
+        assert f"self.{name} = layer" in inspect.getsource(kind.__init__)
+
+
+def test_a_seeded_draw_repeats_and_leaves_the_generator_alone():
+    paddle.seed(1)
+    expected = paddle.rand([2]).tolist()
+    paddle.seed(1)
+    draws = []
+    for seed in (1 << 62, 1 << 62, 5):
+        with internals.seeded(seed):
+            draws.append(paddle.rand([2]).tolist())
+    assert draws[0] == draws[1] != draws[2]
+    assert paddle.rand([2]).tolist() == expected
