@@ -50,6 +50,8 @@ _WRITING = ("copy_", "add_", "sub_", "mul_", "div_", "set_", "__setitem__")
 
 @contextmanager
 def init_on_device(device: str, include_buffers: bool) -> Iterator[None]:
+    if device == "meta":
+        internals.get_past_numpy_probe()
     outer = recording()
     notes = outer.notes if outer else Notes()
     with BLOCKS.enter(Block(device, include_buffers, notes)):

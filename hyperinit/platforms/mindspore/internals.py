@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import io
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, suppress
 from typing import Any
 
 import mindspore
@@ -64,6 +66,20 @@ class TensorHooks:
 
     def _update_data(self: Any, value: Any) -> None:
         self.assign_value(value)
+
+
+@functools.cache
+def get_past_numpy_probe() -> None:
+    """With NumPy 2, MindSpore's first look at a number fails, and that operator misses the hook."""
+
+    class Decoy(TensorHooks, Tensor):
+        def _hyperinit_operate(self, *args: Any) -> Any:
+            return self
+
+    decoy = Tensor(0.0)
+    decoy.__class__ = Decoy
+    with suppress(RuntimeError, SystemError), redirect_stderr(io.StringIO()):
+        mindspore.ops.mul(decoy, 2)
 
 
 def is_asked_by_compiler() -> bool:

@@ -65,6 +65,17 @@ def test_a_cell_keeps_its_members_where_they_are_looked_for():
     assert internals.is_wrapped(nn.WithLossCell(cell, nn.MSELoss()), "_backbone")
 
 
+def test_the_first_operator_of_a_process_is_recorded():
+    code = """
+import hyperinit, mindspore
+with hyperinit.init_empty_weights():
+    weight = mindspore.nn.Dense(4, 6).weight
+    assert weight.reshape(3, 8).has_init and mindspore.ops.mul(weight, 2).has_init
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.backend("mindspore", "paddle")
 def test_the_wrong_import_order_is_explained():
     code = "import paddle, hyperinit\nwith hyperinit.init_empty_weights(backend='mindspore'): pass"
