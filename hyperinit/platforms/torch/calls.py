@@ -94,10 +94,11 @@ class Call:
         return self.given.get(name, self.op.defaults.get(name))
 
     def map(self, swap: Callable[[torch.Tensor], Any], **changes: Any) -> Call:
-        """The call with other tensors, and with changes to the keywords that its schema has."""
-        kwargs = {name: swapped(value, swap) for name, value in self.kwargs.items()}
-        kwargs.update({name: value for name, value in changes.items() if name in self.op.defaults})
-        return Call(self.func, swapped(self.args, swap), kwargs)
+        """The call with other tensors, and with changes to the arguments that its schema has."""
+        given = {name: swapped(value, swap) for name, value in self.given.items()}
+        given.update({name: value for name, value in changes.items() if name in self.op.defaults})
+        args = tuple(given.pop(name) for name in list(given)[: len(self.args)])
+        return Call(self.func, args, given)
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)

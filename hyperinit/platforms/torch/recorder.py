@@ -6,6 +6,7 @@ parameter are computed at once, so most of a constructor's arithmetic runs as it
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,7 @@ from hyperinit.platforms.torch.writes import fills_or_copies, portable_recipe
 from hyperinit.plugins import Constant, Recipe, Unknown
 
 _SMALL = 1 << 16  # elements
+_UNSTRIDED = re.compile("quantize|nested")
 _RANGES = {"arange", "linspace", "logspace"}
 
 
@@ -196,7 +198,7 @@ class Recorder(internals.DispatchMode):
         )
 
     def _must_run(self, call: Call) -> bool:
-        if call["layout"] not in (None, torch.strided) or "quantize" in call.op.name:
+        if call["layout"] not in (None, torch.strided) or _UNSTRIDED.search(call.op.name):
             return True
         if not all(map(cells.has_storage, call.tensors)):
             return True
@@ -277,13 +279,18 @@ class Recorder(internals.DispatchMode):
         for ours, theirs in zip(call.written, actual.written, strict=True):
             if ours is not theirs:
                 self.write(ours.resize_(theirs.shape), cells.snapshot(theirs))
-            elif call.op.is_random and call["generator"] is None and self.cell(ours):
-                warn(
-                    f"{call.op.name} wrote to memory that NumPy shares, so it drew from PyTorch's "
-                    "generator now, and materialize's seed has no effect on it."
-                )
+        if call.op.is_random and not _has_own_generator(call) and self._makes_new_values(call):
+            why = "wrote to memory that NumPy shares" if call.written else "cannot be deferred"
+            warn(
+                f"{call.op.name} {why}, so it drew from PyTorch's generator now, and "
+                "materialize's seed has no effect on it."
+            )
         self.add_real(result, call.tensors)
         return result
+
+    def _makes_new_values(self, call: Call) -> bool:
+        """Whether it fills a tensor of this block, and not of a model that was real before."""
+        return any(map(self.cell, call.written)) if call.written else self.defers()
 
 
 def _has_own_generator(call: Call) -> bool:

@@ -40,7 +40,9 @@ def replayed(call: Call, inputs: Sequence[Recipe], results: Sequence[torch.Tenso
     """Recipes for what the call writes and then for what it returns, from one for each tensor."""
     numbers = iter(range(len(inputs)))
     template = call.map(
-        lambda tensor: _Input(next(numbers), torch.empty_like(tensor, device=META)), device=CPU
+        lambda tensor: _Input(next(numbers), torch.empty_like(tensor, device=META)),
+        device=CPU,
+        generator=None,
     )
     random = call.op.is_random or any(recipe.random for recipe in inputs)
     if call.op.is_random:
@@ -73,7 +75,5 @@ def _run(template: Call, default: torch.dtype, random: bool, which: int, *arrays
         if template.op.is_random:
             stack.enter_context(torch.random.fork_rng(devices=[]))
             torch.default_generator.manual_seed(int(arrays[-1]))
-            if "generator" in kwargs:
-                kwargs["generator"] = None
         call = Call(template.func, swapped(template.args, tensor, _Input), kwargs)
         return as_array(results_of(call, call.run())[which])

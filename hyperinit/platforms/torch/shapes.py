@@ -28,7 +28,9 @@ def infer(call: Call) -> Any:
             if in_place:
                 return _in_place(call)
             return torch.empty(_broadcast(call), dtype=probe.dtype, device=META)
-    if call.op.name == "geqrf" and not call.written:  # It has no meta kernel.
+    if call.op.name in ("_sample_dirichlet", "binomial") and not call.written:  # No meta kernels.
+        return torch.empty(_broadcast(call), dtype=call.tensors[0].dtype, device=META)
+    if call.op.name == "geqrf" and not call.written:  # Nor has this one.
         matrix = _on_meta(call["self"])
         return torch.empty_like(matrix), matrix.new_empty(
             *matrix.shape[:-2], min(matrix.shape[-2:])

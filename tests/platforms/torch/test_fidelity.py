@@ -90,6 +90,30 @@ def test_random_values_from_another_generator_draw_a_warning(name, data):
         Built(lambda layer: layer.bias.copy_(data()))
 
 
+@pytest.mark.parametrize(
+    "distribution",
+    [torch.distributions.Beta(2.0, 3.0), torch.distributions.Binomial(9, 0.3 * torch.ones(()))],
+)
+def test_a_draw_without_a_meta_kernel_follows_the_seed(distribution):
+    assert_faithful(lambda layer: layer.weight.copy_(distribution.sample((24, 16))))
+
+
+def test_a_generator_may_be_a_positional_argument():
+    def finish(layer):
+        layer.weight.copy_(torch.poisson(torch.full((24, 16), 4.0), torch.default_generator))
+
+    assert_faithful(finish)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_draw_that_cannot_be_deferred_draws_a_warning():
+    with (
+        pytest.warns(hyperinit.HyperinitWarning, match="cannot be deferred"),
+        hyperinit.init_empty_weights(),
+    ):
+        torch.randn_like(torch.nested.nested_tensor([torch.ones(2)]))
+
+
 @pytest.mark.parametrize("pad", [(0, 0), (1, 2), (0, 1, 3, 0)])
 def test_padding_is_portable(pad):
     def finish(layer):
