@@ -68,9 +68,7 @@ def run_rank(rank, store):
         loss_alone = alone(tokens, labels=tokens).loss
 
     reports = [None] * RANKS
-    report = (
-        f"{held / MIB:.0f} MiB of weights in {seconds:.2f} s, peaking at {memory / MIB:.0f} MiB"
-    )
+    report = f"{held / MIB:.0f} MiB in {seconds:.2f} s, peak memory +{memory / MIB:.0f} MiB"
     dist.all_gather_object(reports, report)
     dist.destroy_process_group()
     if rank == 0:

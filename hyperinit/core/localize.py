@@ -36,9 +36,11 @@ def localize(recipe: Source, spec: TensorSpec, rank: int) -> Source:
         if not source.random or not dims:
             return source
         match source:
-            case Draw():
+            case Draw(fixed_key=None):
                 return grown(source, dims)
-            case Reshape(base=Draw(portable=True) as draw) if not callable(draw.rule):
+            case Reshape(base=Draw(portable=True, fixed_key=None) as draw) if not callable(
+                draw.rule
+            ):
                 return grown(draw.resized(source.shape), dims)
             case Cast():
                 return Cast(visit(source.base, dims), source.dtype)
@@ -53,7 +55,8 @@ def localize(recipe: Source, spec: TensorSpec, rank: int) -> Source:
                     return base.view(source.shape, source.axes)
         raise RecipeError(
             f"Tensor {spec.name!r} was built with its local shape by code whose global form is "
-            "unknown. Build it with its global shape, or fill it with a standard initialiser."
+            "unknown, or which read its random values. Build it with its global shape, or fill it "
+            "with a standard initialiser."
         )
 
     return visit(recipe, {dim: dim for dim in blocks})

@@ -103,7 +103,7 @@ class Draw(Source):
     def resized(self, shape: Shape) -> Draw:
         """The same draw as a model of another size would have made it."""
         draw = Draw(shape, self.dtype, self.rule)
-        draw.serial, draw.fixed_key = self.serial, self.fixed_key
+        draw.serial = self.serial
         return draw
 
     def key(self, context: Context) -> Key:

@@ -14,7 +14,16 @@ import hyperinit
 from hyperinit import HyperinitError, HyperinitWarning, Mesh, Partial, Shard, ShardPlan, materialize
 from hyperinit.core import fill, kernel, memory
 from hyperinit.core.stream import derive_key
-from hyperinit.plugins import Constant, Draw, Normal, Pointwise, Sampler, Unknown, Unwritten
+from hyperinit.plugins import (
+    Constant,
+    Draw,
+    Normal,
+    Pointwise,
+    Sampler,
+    Unknown,
+    Unwritten,
+    compute_now,
+)
 from tests import toy
 from tests.strategies import specs
 from tests.toy import Model, Tensor
@@ -146,6 +155,14 @@ def test_a_local_chunk_of_a_larger_draw_is_refused():
     model = Model({"q": normal(6, 2).window((range(2), range(2)))})
     with pytest.raises(HyperinitError, match=r"'q'.*global shape"):
         materialize(model, seed=0, plan=rows_of(0, local=True))
+
+
+def test_a_local_draw_that_the_model_has_read_is_refused():
+    draw = normal(2, 2)
+    with pytest.warns(HyperinitWarning, match="read a random value"):
+        compute_now(draw, lambda: 1)
+    with pytest.raises(HyperinitError, match=r"'w'.*read its random values"):
+        materialize(Model({"w": draw}), seed=0, plan=rows_of(0, local=True))
 
 
 def test_real_tensors_keep_their_values_and_follow_a_plan_once():
