@@ -6,12 +6,15 @@ import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import paddle
 from paddle import nn
 from paddle.vision import models
 
 from zoo.cases import Case, Framework, Tensor
+
+WIDTH = 24
 
 # Arguments by name, for whichever layer requires them.
 REQUIRED: dict[str, Callable[[], Any]] = {
@@ -59,7 +62,7 @@ VARIANTS: dict[str, Callable[[], Any]] = {
     "LSTM-projected": partial(nn.LSTM, 12, 16, proj_size=8),
     "GRU-no-bias": partial(nn.GRU, 12, 16, bias_ih_attr=False, bias_hh_attr=False),
     "Conv2D-groups": partial(nn.Conv2D, 12, 24, 3, groups=4),
-    "BatchNorm2D-frozen": partial(nn.BatchNorm2D, 8, weight_attr=False, bias_attr=False),
+    "BatchNorm2D-no-bias": partial(nn.BatchNorm2D, 8, bias_attr=False),
     "PReLU-channels": partial(nn.PReLU, 8, 0.1),
     "MultiHeadAttention-kdim": partial(nn.MultiHeadAttention, 16, 2, kdim=8, vdim=12),
     "weight_norm": partial(_weight_norm, 0),
@@ -101,11 +104,23 @@ def layers() -> list[Case]:
     return [Case(name, build) for name, build in sorted((builds | VARIANTS).items())]
 
 
+def _narrow(build: Callable[[], Any]) -> Any:
+    """Cap every dimension of every parameter. The model cannot run then, but it is built alike."""
+    create = nn.Layer.create_parameter
+
+    def capped(layer: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
+        narrow = [min(size, WIDTH + 4 * dim) for dim, size in enumerate(shape)]
+        return create(layer, narrow, *args, **kwargs)
+
+    with mock.patch.object(nn.Layer, "create_parameter", capped):
+        return build()
+
+
 def vision_models() -> list[Case]:
     """Each function, and each class that no function builds."""
     builds = {name: getattr(models, name) for name in models.__all__}
     chosen = {n: build for n, build in builds.items() if inspect.isfunction(build) or n == "LeNet"}
-    return [Case(name, build, builds=3) for name, build in chosen.items()]
+    return [Case(n, partial(_narrow, build), 3, full_size=build) for n, build in chosen.items()]
 
 
 def _named_tensors(layer: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

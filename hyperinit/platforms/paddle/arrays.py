@@ -41,7 +41,7 @@ def to_tensor(values: Array) -> Any:
     """A CPU tensor in the memory of a contiguous, writable array."""
     native = paddle_dtype(values.dtype)
     # Paddle reads uint16 as bfloat16, and takes no array of 8-bit floats.
-    carrier = np.uint16 if values.dtype == BFLOAT16 else values.dtype
+    carrier: Any = np.uint16 if values.dtype == BFLOAT16 else values.dtype
     if values.dtype.name.startswith("float8"):
         carrier = np.uint8
     tensor = internals.without_storage((), "float32")

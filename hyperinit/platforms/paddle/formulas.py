@@ -30,10 +30,14 @@ from hyperinit.plugins import (
     cast,
 )
 
+Formula = Callable[..., Recipe | None]
+
 
 def _plain(shape: Any, *numbers: Any) -> bool:
     """Whether a shape and some numbers are given as such, and not as tensors."""
-    sizes = isinstance(shape, list | tuple) and all(isinstance(n, Real) and n >= 0 for n in shape)
+    sizes = isinstance(shape, list | tuple) and all(
+        isinstance(n, int | np.integer) and n >= 0 for n in shape
+    )
     return sizes and all(isinstance(number, Real) for number in numbers)
 
 
@@ -141,29 +145,28 @@ def _reversed(operation: Operation, x: Recipe, other: Any) -> Recipe | None:
 
 _BINARY: dict[str, Operation] = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div"}
 
+_ALSO_IN_PLACE: dict[str, Formula] = {
+    "add": partial(_pointwise, "add"),
+    "subtract": partial(_pointwise, "sub"),
+    "multiply": partial(_pointwise, "mul"),
+    "divide": partial(_pointwise, "div"),
+    "erfinv": partial(_pointwise, "erfinv"),
+    "scale": _scale,
+    "clip": _clip,
+    "cast": _cast,
+}
+
 # By the names of Paddle's operators and tensor methods. Those in place end in one underscore.
-ELEMENTWISE: dict[str, Callable[..., Recipe | None]] = {
+ELEMENTWISE: dict[str, Formula] = {
+    **_ALSO_IN_PLACE,
+    **{f"{name}_": formula for name, formula in _ALSO_IN_PLACE.items()},
     **{f"__{name}__": partial(_pointwise, each) for name, each in _BINARY.items()},
     **{f"__r{name}__": partial(_reversed, each) for name, each in _BINARY.items()},
     "maximum": partial(_pointwise, "max"),
     "minimum": partial(_pointwise, "min"),
-    **{
-        name + suffix: formula
-        for suffix in ("", "_")
-        for name, formula in {
-            "add": partial(_pointwise, "add"),
-            "subtract": partial(_pointwise, "sub"),
-            "multiply": partial(_pointwise, "mul"),
-            "divide": partial(_pointwise, "div"),
-            "erfinv": partial(_pointwise, "erfinv"),
-            "scale": _scale,
-            "clip": _clip,
-            "cast": _cast,
-        }.items()
-    },
 }
 
-FORMULAS: dict[str, Callable[..., Recipe | None]] = {
+FORMULAS: dict[str, Formula] = {
     **ELEMENTWISE,
     "empty": _empty,
     "empty_like": lambda x, dtype, *_: _empty(x.shape, dtype),

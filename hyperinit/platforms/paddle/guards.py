@@ -131,7 +131,7 @@ def _guarded(name: str, reference: weakref.ref[Any], *args: Any, **kwargs: Any) 
     # The reference is weak because the garbage collector cannot see a tensor's attributes.
     tensor = reference()
     if tensor is None:
-        raise RecipeError(f"A deferred tensor has no values yet. {_FILL_FIRST}")
+        raise RecipeError(f"The tensor is deferred, and has no values yet. {_FILL_FIRST}")
     if BLOCKS.current or internals.has_storage(tensor):
         return getattr(type(tensor), name)(tensor, *args, **kwargs)
     return _TENSOR_GUARDS[name](tensor, *args, **kwargs)
@@ -153,7 +153,7 @@ class _Watched(OrderedDict[str, Any]):
     """A layer's parameters or buffers, which notice when a shard replaces a deferred tensor."""
 
     def __setitem__(self, name: str, tensor: Any) -> None:
-        replaced = self.get(name)
+        replaced: Any = self.get(name)
         super().__setitem__(name, tensor)
         if not isinstance(tensor, paddle.Tensor) or not tensor.is_dist() or current_record(tensor):
             return

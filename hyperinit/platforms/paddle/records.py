@@ -122,7 +122,7 @@ def defer_real(tensor: Any) -> list[Any]:
     memory = Memory(arrays.recipe_of_values(arrays.to_array(whole)))
     for each, view in zip(sharing, views, strict=True):
         _relatives.pop(id(each), None)
-        attach(each, memory, view)
+        attach(each, memory, view).waits = False
     return sharing
 
 

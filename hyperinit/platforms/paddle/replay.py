@@ -163,7 +163,7 @@ def _try(
         return stand_ins, [each.data_ptr() for each in stand_ins], _run(kept, stand_ins)
 
     with replaying(0 if random else None):
-        # Zeros cannot be inverted, for one. A call that fails on its values too is the user's fault.
+        # Zeros cannot be inverted, for one. Failing on the values too is a real error.
         with suppress(ValueError, RuntimeError, OSError):
             return attempt(on_zeros=True)
         return attempt(on_zeros=False)

@@ -117,7 +117,7 @@ def read(tensor: Any) -> Array:
 def write(tensor: Any, values: Array) -> None:
     guards.refuse_if_deferred(tensor)
     if values.size:
-        source = arrays.to_tensor(np.require(values, requirements="CW"))
+        source = arrays.to_tensor(np.require(values, requirements=["C", "W"]))
         internals.local_part(tensor).set_value(source)
 
 

@@ -21,7 +21,8 @@ LOOPBACK_BIND = """
 
 int bind(int socket, __CONST_SOCKADDR_ARG address, socklen_t length) {
     int (*real)(int, const void *, socklen_t) = dlsym(RTLD_NEXT, "bind");
-    if (address.__sockaddr__->sa_family != AF_INET) return real(socket, address.__sockaddr__, length);
+    if (address.__sockaddr__->sa_family != AF_INET)
+        return real(socket, address.__sockaddr__, length);
     struct sockaddr_in local = *address.__sockaddr_in__;
     if (local.sin_addr.s_addr == INADDR_ANY) local.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
     return real(socket, &local, length);

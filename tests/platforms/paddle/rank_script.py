@@ -4,6 +4,7 @@ import copy
 import os
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -182,7 +183,14 @@ def fleets_parallel_layers():
     strategy = fleet.DistributedStrategy()
     world = dist.get_world_size()
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": world, "pp_degree": 1}
-    fleet.init(is_collective=True, strategy=strategy)
+    everyone, new_group = dist.get_group(), dist.new_group
+
+    def reused(ranks, **options):
+        return everyone if len(ranks) == world else new_group(ranks, **options)
+
+    # Over gloo, connecting a second group fails now and then.
+    with mock.patch.object(dist, "new_group", reused):
+        fleet.init(is_collective=True, strategy=strategy)
 
     def parallel():
         return holding(

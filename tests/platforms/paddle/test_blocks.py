@@ -72,6 +72,34 @@ def test_a_recurrent_layer_gets_no_second_copy_of_its_weights():
     assert {info.kind for info in infos(deferred(LAYERS["LSTM"])).values()} == {"parameter"}
 
 
+def test_running_statistics_stay_real_when_copied_or_reset():
+    def build():
+        layer = copy.deepcopy(nn.BatchNorm1D(2))
+        nn.initializer.Constant(3).forward(layer._mean, block=None)
+        return layer
+
+    layer = deferred(build)
+    assert set(recipes(layer)) == {"weight", "bias"}
+    assert (layer._mean.tolist(), layer._variance.tolist()) == ([3, 3], [1, 1])
+
+
+def test_a_copy_of_a_real_layer_is_deferred_with_its_values():
+    real = nn.Linear(3, 2)
+    twin = deferred(lambda: copy.deepcopy(real))
+    assert set(recipes(twin)) == {"weight", "bias"}
+    assert_same_weights(hyperinit.materialize(twin), real)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int32"])
+def test_casting_weights_without_randomness_rounds_as_paddle_does(dtype):
+    def build():
+        table = nn.initializer.Assign(np.linspace(-7, 7, 600).reshape(30, 20))
+        return nn.Linear(30, 20, table, nn.initializer.Constant(0.3))
+
+    cast = hyperinit.materialize(deferred(build).to(dtype=dtype))
+    assert_same_weights(cast, build().to(dtype=dtype))
+
+
 def test_a_model_built_under_lazy_guard_gets_the_same_weights():
     with paddle.LazyGuard():
         lazy = network()
@@ -165,6 +193,8 @@ def test_wrappers_add_nothing_to_names():
 MISUSES = {
     "numpy": lambda model, _: model.weight.numpy(),
     "array": lambda model, _: np.asarray(model.weight),
+    "detached": lambda model, _: np.asarray(model.weight.detach()),
+    "chained": lambda model, _: model.weight.detach().cast("float64").numpy(),
     "tolist": lambda model, _: model.weight.tolist(),
     "item": lambda model, _: model.weight.item(0),
     "pickle": lambda model, _: pickle.dumps(model.state_dict()),

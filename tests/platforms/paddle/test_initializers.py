@@ -102,10 +102,8 @@ def test_lazy_guard_gives_the_weights_of_a_block(name):
 
     with paddle.LazyGuard():
         lazy = build()
-    if name == "Orthogonal":  # Paddle does not defer it.
-        expected = values(lazy.weight)
-    else:
-        expected = values(built(build).weight)
+    # Paddle does not defer an orthogonal weight, so that one keeps its values.
+    expected = values((lazy if name == "Orthogonal" else built(build)).weight)
     np.testing.assert_array_equal(values(hyperinit.materialize(lazy, seed=0).weight), expected)
     assert lazy.weight._init_func is None
 
