@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ _SIZE = re.compile(
     r"|ffn|inner|mlp|dff|(feature|head|state|projection|proj|fusion|codebook)_size|filters"
     r"|features|vocab|position|n_ctx|max_.*len|buckets|_size$"
 )
-_MOST = 12_000_000  # elements
+_PLENTY, _MOST = 1_000_000, 25_000_000  # elements
+_FIRST_WIDTH = re.compile(r"num_filters|encoder_hidden_size|embed_dim|embeds_hidden_size")
 _TOKEN = re.compile(r"(token_ids?|_idx|_index)$")
 
 
@@ -49,11 +50,18 @@ def shrunk(model_class: type[PreTrainedModel], default: PreTrainedConfig) -> Pre
             try_changes(changes[:half])
             try_changes(changes[half:])
 
-    kept: list[_Change] = []
-    kinds, sizes = measured([])
+    kept = list(_small_timm_backbones(default))
+    kinds, sizes = measured(kept)
     for depth in (2, 4, 8):  # A hybrid may need several layers to show all of its kinds.
-        try_changes(list(_shallower(_changed(default, kept), depth)))
-    try_changes(list(_narrower(default)))
+        try_changes(list(_changes(_changed(default, kept), _DEPTH, depth)))
+    try_changes(
+        [*_changes(default, _TOKEN, 7), *_changes(default, _FEW, 4), *_narrower(default, 32)]
+    )
+    for unit in (48, 128):  # for sizes that must be divisible by three, or by much
+        if sum(sizes) > _PLENTY:
+            try_changes(list(_narrower(_changed(default, kept), unit)))
+    if sum(sizes) > _PLENTY:  # Some networks double their width at every stage.
+        try_changes(list(_changes(_changed(default, kept), _FIRST_WIDTH, 8)))
     if sum(sizes) > _MOST:
         raise MemoryError(f"It could not be shrunk below {sum(sizes):,} elements.")
     return _changed(default, kept)
@@ -76,26 +84,30 @@ def _changed(default: PreTrainedConfig, changes: list[_Change]) -> PreTrainedCon
     return config
 
 
-def _changes(config: PreTrainedConfig, names: re.Pattern[str], rule: Any) -> Iterator[_Change]:
-    def applied(value: Any) -> Any:
+def _changes(
+    config: PreTrainedConfig, names: re.Pattern[str], most: int | Callable[[int], int]
+) -> Iterator[_Change]:
+    """Limits the whole numbers in the named settings."""
+
+    def limited(value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return type(value)(map(applied, value))
-        return rule(value) if type(value) is int else value
+            return type(value)(map(limited, value))
+        return min(value, most(value) if callable(most) else most) if type(value) is int else value
 
     for number, part in enumerate(_parts(config)):
         for name, value in vars(part).items():
-            if names.search(name) and applied(value) != value:
-                yield _Change(number, name, applied(value))
+            if names.search(name) and limited(value) != value:
+                yield _Change(number, name, limited(value))
 
 
-def _shallower(config: PreTrainedConfig, depth: int) -> Iterator[_Change]:
-    return _changes(config, _DEPTH, lambda layers: min(layers, depth))
+def _small_timm_backbones(config: PreTrainedConfig) -> Iterator[_Change]:
+    """A backbone from timm has no settings to shrink, and is swept with timm's other models."""
+    for number, part in enumerate(_parts(config)):
+        for name in ("backbone", "architecture"):
+            if str(vars(part).get(name)).startswith("resnet"):
+                yield _Change(number, name, "test_resnet")
 
 
-def _narrower(config: PreTrainedConfig) -> Iterator[_Change]:
-    """Sizes keep their order, so that a layer's two fans still differ."""
-    yield from _changes(config, _TOKEN, lambda token: min(token, 7))
-    yield from _changes(config, _FEW, lambda count: min(count, 4))
-    yield from _changes(
-        config, _SIZE, lambda size: size if size <= 64 else 32 * max(1, size.bit_length() // 2 - 4)
-    )
+def _narrower(config: PreTrainedConfig, unit: int) -> Iterator[_Change]:
+    """Sizes far apart stay apart, so that a layer's two fans still differ."""
+    return _changes(config, _SIZE, lambda size: unit * max(1, size.bit_length() // 2 - 4))

@@ -6,6 +6,7 @@ import copy
 import functools
 import importlib
 from contextlib import suppress
+from unittest.mock import patch
 
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -15,6 +16,7 @@ from transformers.models.auto.configuration_auto import (
     CONFIG_MAPPING_NAMES,
     model_type_to_module_name,
 )
+from transformers.utils import import_utils
 
 from zoo.cases import Case
 from zoo.shrinking import shrunk
@@ -30,7 +32,7 @@ _HEADS = (
 def cases() -> list[Case]:
     """The types that an Auto class builds, and all types of a folder that has none of those."""
     with suppress(ImportError):
-        import_timm()  # Some default backbones come from it.
+        _allow_timm()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     importlib.import_module("transformers.models.llava.modeling_llava")  # What most models import.
     folders = {model_type_to_module_name(name) for name in _auto_classes()}
@@ -44,14 +46,25 @@ def cases() -> list[Case]:
 def case(model_type: str) -> Case:
     @functools.cache
     def prepared() -> tuple[type[PreTrainedModel], PreTrainedConfig]:
-        model_class = _model_class(model_type)
-        return model_class, shrunk(model_class, CONFIG_MAPPING[model_type]())
+        *heads, last = _model_classes(model_type)
+        for model_class in heads:
+            with suppress(ValueError, TypeError, AttributeError):  # It needs more than the default.
+                return model_class, shrunk(model_class, CONFIG_MAPPING[model_type]())
+        return last, shrunk(last, CONFIG_MAPPING[model_type]())
 
     def build() -> PreTrainedModel:
         model_class, config = prepared()
         return model_class(copy.deepcopy(config))
 
     return Case(model_type, build, 3, lambda: prepared()[0](CONFIG_MAPPING[model_type]()))
+
+
+def _allow_timm() -> None:
+    """Some default backbones come from timm, which transformers refuses without torchvision."""
+    import_timm()
+    with patch.object(import_utils, "is_torchvision_available", lambda: True):
+        import_utils.is_timm_available.cache_clear()
+        import_utils.is_timm_available()  # It keeps its answer.
 
 
 @functools.cache
@@ -66,7 +79,7 @@ def _auto_classes() -> dict[str, set[str]]:
     return found
 
 
-def _model_class(model_type: str) -> type[PreTrainedModel]:
+def _model_classes(model_type: str) -> list[type[PreTrainedModel]]:
     folder = importlib.import_module(f"transformers.models.{model_type_to_module_name(model_type)}")
     names = _auto_classes().get(model_type) or {
         name for name in folder.__all__ if any(head in name for head in _HEADS)
@@ -80,4 +93,4 @@ def _model_class(model_type: str) -> type[PreTrainedModel]:
     own = [each for each in classes if getattr(each, "config_class", None) is config_class]
     if not own and model_type not in _auto_classes():
         raise LookupError(f"No model takes a {config_class.__name__}.")
-    return (own or classes)[0]
+    return own or classes
