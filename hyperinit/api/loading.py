@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 from hyperinit.api.checkpoint_argument import read_entries
@@ -15,13 +14,12 @@ from hyperinit.checkpoint.loading.planning import Policies, plan_load
 from hyperinit.checkpoint.loading.policies import Policy, one_of
 from hyperinit.checkpoint.loading.report import LoadReport
 from hyperinit.core.conventions import Conventions
-from hyperinit.core.errors import UsageError, listing
-from hyperinit.core.initialize import needs_seed, refuse_unseeded_sharding
+from hyperinit.core.errors import UsageError
+from hyperinit.core.initialize import seeded
 from hyperinit.core.layout import as_int
 from hyperinit.core.names import Rename
 from hyperinit.core.plan import ShardPlan
-from hyperinit.core.seeding import draw_keys
-from hyperinit.core.targets import Target, find_targets, warn_if_renumbered
+from hyperinit.core.targets import find_targets, warn_if_renumbered
 from hyperinit.plugins import choice
 from hyperinit.plugins.registry import registry
 
@@ -83,8 +81,6 @@ def load(
     targets = find_targets(backend, model, device=place, dtype=dtype, plan=plan, rename=rename)
     if rename is None:
         warn_if_renumbered(targets)
-    else:
-        _refuse_merged_names(targets)
 
     entries = read_entries(checkpoint, add)
     savers = {saved_by or saver_in(entry) for entry in entries.values()}
@@ -100,13 +96,9 @@ def load(
     jobs.refuse_changes(targets, decided, place, add)
 
     initial = jobs.initial_jobs(decided)
-    keys = {}
-    if needs_seed(initial):
-        if seed is None:
-            refuse_unseeded_sharding(targets)
-        keys = draw_keys(targets, backend.seed() if seed is None else seed)
-    work = jobs.all_jobs(backend, targets, decided, initial, add)
-    read = jobs.run(backend, work, keys, mmap=mmap, progress=progress)
+    with seeded(backend, model, targets, initial, seed) as keys:
+        work = jobs.all_jobs(backend, targets, decided, initial, add)
+        read = jobs.run(backend, work, keys, mmap=mmap, progress=progress)
     backend.finish(model)
     decided.report.bytes_read = read + sum(fitter.reads)
     return decided.report
@@ -119,12 +111,3 @@ def _conventions_of(saver: str) -> Conventions:
             f"here. Install its plugin, or pass saved_by= with one of {list(registry().backends)}."
         )
     return registry().backends[saver].registration.conventions
-
-
-def _refuse_merged_names(targets: Sequence[Target]) -> None:
-    counts = Counter(name for target in targets for name in set(target.names))
-    if twice := [name for name, count in counts.items() if count > 1]:
-        raise UsageError(
-            f"Several tensors are named {listing(twice)}, and would get the same values. "
-            "rename must keep names distinct."
-        )

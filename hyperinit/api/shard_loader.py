@@ -12,9 +12,10 @@ from hyperinit.checkpoint.loading.combining import add
 from hyperinit.checkpoint.loading.policies import one_of
 from hyperinit.checkpoint.stored import StoredTensor
 from hyperinit.core import kernel
+from hyperinit.core.boxes import index_of
 from hyperinit.core.dtypes import Array, is_floating
 from hyperinit.core.errors import UsageError, UsageTypeError
-from hyperinit.core.layout import Mesh, Replicate, Shard, TensorSpec, as_int
+from hyperinit.core.layout import Mesh, Replicate, Shard, TensorSpec, as_int, held_spans
 from hyperinit.plugins import choice
 
 
@@ -82,7 +83,7 @@ class ShardedTensorLoader:
 
     def _apply(self, shard_id: int, shard: Array) -> None:
         values = np.require(self._read(), requirements="W")
-        region = values[(*self._spec.boxes(shard_id)[0], ...)]
+        region = values[index_of(tuple(runs[0] for runs in held_spans(self._spec, shard_id)))]
         if self._adds:
             add(region, shard, region)
         else:

@@ -9,7 +9,7 @@ from functools import partial
 from hyperinit.checkpoint.loading.combining import Sum, overlaid
 from hyperinit.checkpoint.loading.planning import LoadPlan, is_counter, lacks_recipe, names_of
 from hyperinit.checkpoint.mapping import Mapper
-from hyperinit.checkpoint.ranges import REMOTE_THREADS, is_remote
+from hyperinit.checkpoint.ranges import REMOTE_THREADS, is_remote, read_headers
 from hyperinit.core.backend import Backend
 from hyperinit.core.devices import is_among
 from hyperinit.core.errors import CheckpointError, UsageError, listing
@@ -103,6 +103,8 @@ def run(
     progress: bool | None,
 ) -> int:
     """Fill or map every shard, and return the bytes read. An error says which are complete."""
+    for job in jobs:
+        read_headers(job.source)
     try:
         if mmap:
             _map_what_can_be(backend, jobs)

@@ -130,3 +130,19 @@ def test_numbered_shards_fill_a_strided_bfloat16_parameter(mode, models):
     for shard_id, shard in enumerate(whole.chunk(3)):
         loader.load_shard(shard_id, shard)
     models.assert_equal(target, (whole + (mode == "add")).bfloat16())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_damaged_chunk_is_found_before_anything_is_written(models, tmp_path):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save({"weight": torch.ones(2, 2), "bias": torch.ones(2)}, checkpoint_id=tmp_path)
+    chunks = dcp.FileSystemReader(tmp_path).read_metadata().storage_data
+    [last] = [where for index, where in chunks.items() if index.fqn == "bias"]
+    with (tmp_path / last.relative_path).open("r+b") as file:
+        file.seek(last.offset)
+        file.write(bytes(last.length))
+    with pytest.raises(HyperinitError, match=last.relative_path):
+        load(model := models.deferred(torch.nn.Linear, 2, 2), tmp_path)
+    assert model.weight.is_meta

@@ -5,13 +5,12 @@ import pytest
 from safetensors.numpy import save_file
 
 from hyperinit import HyperinitError, Mesh, Shard, ShardPlan, init_empty_weights, load, materialize
+from tests.checkpoint.checks import LFS_POINTER
 from tests.checkpoint.loading.toys import assert_holds, drawn, is_untouched, model_for, numbers
 from tests.toy import Model
 
 pytestmark = pytest.mark.usefixtures("_toy")
 needs_torch = pytest.mark.backend("torch")
-
-LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 
 
 def rows(ranks, rank, pattern="*"):
@@ -89,7 +88,7 @@ def test_wrappers_prefixes_load_beside_a_real_module(prefix, names):  # train-ll
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model.pth"])
 def test_an_lfs_pointer_is_called_one(name, tmp_path):  # OmniParser#34
-    (tmp_path / name).write_text(LFS_POINTER)
+    (tmp_path / name).write_bytes(LFS_POINTER)
     with pytest.raises(HyperinitError, match=f"{name}.*git lfs pull"):
         load(Model({"w": drawn(2)}), tmp_path / name)
 

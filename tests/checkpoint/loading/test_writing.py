@@ -193,13 +193,9 @@ def test_a_bar_is_shown_on_request(file, capsys):
     assert "Loading" in capsys.readouterr().err
 
 
-def test_a_url_is_read_by_range(file):
-    fsspec = pytest.importorskip("fsspec")
-    files = fsspec.filesystem("memory")
-    files.pipe("/loading/model.safetensors", file.read_bytes())
-    try:
-        report = load(model := model_for(WEIGHTS), "memory://loading", plan=rows(1), mmap=True)
-    finally:
-        files.rm("/loading", recursive=True)
+def test_a_url_is_read_by_range(server):
+    save_file(WEIGHTS, server.folder / "model.safetensors")
+    model = model_for(WEIGHTS)
+    report = load(model, f"{server.url}/model.safetensors", plan=rows(1), mmap=True)
     assert_holds(model, {name: values[4:] for name, values in WEIGHTS.items()})
     assert report.bytes_read == 3 * model["a"].nbytes

@@ -27,7 +27,7 @@ class Language(nn.Module):
         self.head = nn.Linear(6, vocabulary, bias=False)
         self.head.weight = self.embed.weight
         self.register_buffer("offset", torch.rand(6))
-        self.register_buffer("table", torch.linspace(1, 2, 6), persistent=False)
+        self.register_buffer("table", 1 + torch.arange(6) / 5, persistent=False)
 
     def forward(self, tokens):
         return self.head(self.blocks(self.embed(tokens) * self.table + self.offset))
