@@ -12,6 +12,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import paddle
@@ -132,14 +133,17 @@ def _guarded(name: str, reference: weakref.ref[Any], *args: Any, **kwargs: Any) 
     tensor = reference()
     if tensor is None:
         raise RecipeError(f"The tensor is deferred, and has no values yet. {_FILL_FIRST}")
-    if BLOCKS.current or internals.has_storage(tensor):
+    if BLOCKS.current or internals.has_storage(tensor) or not current_record(tensor):
         return getattr(type(tensor), name)(tensor, *args, **kwargs)
     return _TENSOR_GUARDS[name](tensor, *args, **kwargs)
 
 
+_UNBOUND_GUARDS = {name: partial(_guarded, name) for name in _TENSOR_GUARDS}
+
+
 def guard_tensor(tensor: Any) -> None:
     reference = weakref.ref(tensor)
-    vars(tensor).update({name: partial(_guarded, name, reference) for name in _TENSOR_GUARDS})
+    vars(tensor).update({name: MethodType(f, reference) for name, f in _UNBOUND_GUARDS.items()})
 
 
 def release_tensor(tensor: Any) -> None:
