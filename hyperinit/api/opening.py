@@ -37,12 +37,17 @@ def open_checkpoint(
     return Checkpoint(open_contents(path, format), split or {})
 
 
-def open_contents(path: str | os.PathLike[str], format: str | None = None) -> Contents:
-    """Index a checkpoint, and leave the parts of tensor-parallel files unjoined."""
+def open_contents(
+    path: str | os.PathLike[str], format: str | None = None, *, download: bool = True
+) -> Contents:
+    """Index a checkpoint, and leave the parts of tensor-parallel files unjoined.
+
+    Without ``download``, files on the hub that its cache lacks are read by range requests.
+    """
     from hyperinit.checkpoint.finding import locate, read_contents
 
     known = registry()
     if not known.formats:
         cause = known.failures.get("formats", "Its entry point is missing.")
         raise BackendError(f"hyperinit's formats are not registered. {cause} Install it again.")
-    return read_contents(locate(path), known.formats, format)
+    return read_contents(locate(path, download=download), known.formats, format)

@@ -49,7 +49,7 @@ _NEVER_WEIGHTS = re.compile(
 )
 
 
-def locate(path: object) -> CheckpointPath:
+def locate(path: object, *, download: bool = True) -> CheckpointPath:
     if not isinstance(path, str | os.PathLike):
         raise UsageTypeError(f"A checkpoint's path is a str or a Path, not {type(path).__name__}.")
     text = os.fsdecode(path)
@@ -62,7 +62,7 @@ def locate(path: object) -> CheckpointPath:
     if text.startswith("hf://"):
         from hyperinit.checkpoint.hub import hub_path
 
-        return hub_path(text)
+        return hub_path(text, download)
     if re.match(r"[A-Za-z][\w+.-]+(://|::.*://)", text):
         from hyperinit.checkpoint.remote import remote_path
 

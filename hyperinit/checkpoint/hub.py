@@ -1,4 +1,4 @@
-"""``hf://org/name``: a repository's files are downloaded into the Hugging Face cache when read."""
+"""``hf://org/name``: a repository's files, through the Hugging Face cache or by range requests."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from hyperinit.checkpoint.paths import CheckpointPath, LocalPath
+from hyperinit.checkpoint.remote import TIMEOUT_SECONDS, Answer, WebPath
 from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, UsageError
 
 _URL = re.compile(
@@ -28,9 +29,10 @@ class _Snapshot:
     revision: str | None  # what to ask the hub for
     commit: str
     files: frozenset[str]
+    downloads: bool  # whether a file that the cache lacks is put there when it is read
 
 
-def hub_path(url: str) -> CheckpointPath:
+def hub_path(url: str, download: bool) -> CheckpointPath:
     if (match := _URL.fullmatch(url)) is None:
         raise UsageError(f"{url!r} is not of the form hf://org/name[@revision][/path].")
     inside = (match["path"] or "").strip("/")
@@ -52,7 +54,7 @@ def hub_path(url: str) -> CheckpointPath:
             revision = commit
         else:
             commit, files = info.sha, [file.rfilename for file in info.siblings]
-    path = HubPath(_Snapshot(root, match["id"], revision, commit, frozenset(files)), "")
+    path = HubPath(_Snapshot(root, match["id"], revision, commit, frozenset(files), download), "")
     return path / inside if inside else path
 
 
@@ -74,7 +76,7 @@ def _explained(url: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise CheckpointError(f"{url} needs `pip install hyperinit[hub]`: {error}.") from error
+        raise CheckpointError(f"{url} needs `pip install huggingface_hub`: {error}.") from error
     except Exception as error:  # huggingface_hub passes on those of its HTTP client.
         status = getattr(getattr(error, "response", None), "status_code", None)
         kind = CheckpointNotFoundError if status == 404 else CheckpointError
@@ -105,20 +107,24 @@ class HubPath(CheckpointPath):
 
     @property
     def size(self) -> int:
-        return self._downloaded.size
+        return self._file.size
 
     @property
-    def _local(self) -> LocalPath:
-        return self._downloaded
+    def _local(self) -> LocalPath | None:
+        return self._file._local
 
     @cached_property
-    def _downloaded(self) -> LocalPath:
-        from huggingface_hub import hf_hub_download
+    def _file(self) -> CheckpointPath:
+        from huggingface_hub import hf_hub_download, hf_hub_url, try_to_load_from_cache
 
         if not self.is_file():
             raise CheckpointNotFoundError(f"{self} does not exist.")
         snapshot = self._snapshot
         with _explained(str(self)):
+            if not snapshot.downloads:
+                cached = try_to_load_from_cache(snapshot.id, self._path, revision=snapshot.commit)
+                url = hf_hub_url(snapshot.id, self._path, revision=snapshot.commit)
+                return LocalPath(cached) if isinstance(cached, str) else _Uncached(None, url)
             # Asking by the branch's name lets the cache answer for that name when offline.
             file = hf_hub_download(snapshot.id, self._path, revision=snapshot.revision)
             if snapshot.commit not in Path(file).parts:
@@ -129,4 +135,19 @@ class HubPath(CheckpointPath):
         return HubPath(self._snapshot, posixpath.join(self._path, relative))
 
     def _read_into(self, offset: int, buffer: memoryview) -> None:
-        self._downloaded._read_into(offset, buffer)
+        self._file._read_into(offset, buffer)
+
+
+class _Uncached(WebPath):
+    """Asks through huggingface_hub's client, for the user's token and proxy settings."""
+
+    def _request(self, headers: dict[str, str], limit: int) -> Answer:
+        from huggingface_hub.utils import build_hf_headers, get_session
+
+        headers = {**build_hf_headers(), **headers}
+        with get_session().stream(
+            "GET", self._path, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS
+        ) as response:
+            # Asking for a byte more reads to the end, so that the connection is used again.
+            body = next(response.iter_bytes(limit + 1), b"")[:limit]
+            return Answer(response.status_code, response.url.path, response.headers, body)

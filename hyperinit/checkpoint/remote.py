@@ -5,9 +5,9 @@ from __future__ import annotations
 import posixpath
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urlsplit, urlunsplit
 
 from hyperinit.checkpoint.paths import CheckpointPath, changed
@@ -32,7 +32,7 @@ def remote_path(url: str) -> CheckpointPath:
             return WebPath(fsspec.filesystem("http", client_kwargs=options), url)
         filesystem, path = fsspec.core.url_to_fs(url)
     except (ImportError, ValueError, OSError) as error:
-        advice = " URLs need `pip install hyperinit[remote]`." * isinstance(error, ImportError)
+        advice = " URLs need `pip install fsspec aiohttp`." * isinstance(error, ImportError)
         raise CheckpointError(f"{_public(url)} cannot be opened: {error}.{advice}") from error
     return RemotePath(filesystem, path)
 
@@ -127,6 +127,15 @@ class RemotePath(CheckpointPath):
                 time.sleep(wait)
 
 
+class Answer(NamedTuple):
+    """What a web server sent. ``path`` is the URL's, after any redirection."""
+
+    status: int
+    path: str
+    headers: Mapping[str, str]
+    body: bytes
+
+
 class WebPath(RemotePath):
     """HTTP through fsspec's session.
 
@@ -156,7 +165,7 @@ class WebPath(RemotePath):
         """The links of an index page, if the server has one."""
         page = self._at(urlsplit(self._path).path.rstrip("/") + "/")
         try:
-            _, body = page._patiently(lambda: page._get(None, 16 << 20))
+            body = page._patiently(lambda: page._get(None, 16 << 20)).body
         except CheckpointError:
             return []
         links = re.findall(r'href="(?:\./)?([^"/?#:]+)/?"', body.decode(errors="replace"))
@@ -165,42 +174,46 @@ class WebPath(RemotePath):
     def _describe(self) -> dict[str, Any]:
         if urlsplit(self._path).path[-1:] in ("", "/"):
             return {"type": "directory"}
-        response, _ = self._get("bytes=0-0", 1)
-        if response.url.path.endswith("/"):
+        answer = self._get("bytes=0-0", 1)
+        if answer.path.endswith("/"):
             return {"type": "directory"}
-        return {"type": "file", **_version(response)}
+        return {"type": "file", **_version(answer)}
 
     def _fetch(self, offset: int, size: int) -> bytes:
         wanted = f"{offset}-{offset + size - 1}"
         # A server that ignores ranges sends the whole file, which will do if it is small.
         whole = self.size if self.size <= REQUEST_BYTES else 0
-        response, body = self._get(f"bytes={wanted}", max(size, whole))
-        if any(self._info[key] != value for key, value in _version(response).items()):
+        answer = self._get(f"bytes={wanted}", max(size, whole))
+        if any(self._info[key] != value for key, value in _version(answer).items()):
             raise changed(self)
-        if response.status == 200 and whole:
-            return body[offset : offset + size]
-        if not response.headers.get("Content-Range", "").startswith(f"bytes {wanted}/"):
+        if answer.status == 200 and whole:
+            return answer.body[offset : offset + size]
+        if not answer.headers.get("Content-Range", "").startswith(f"bytes {wanted}/"):
             raise CheckpointError(f"The server of {self} ignores range requests. Download it.")
-        return body
+        return answer.body
 
-    def _get(self, span: str | None, limit: int) -> tuple[Any, bytes]:
-        """The response, and at most ``limit`` bytes of its body."""
+    def _get(self, span: str | None, limit: int) -> Answer:
+        headers = {"Accept-Encoding": "identity", **({"Range": span} if span else {})}
+        answer = self._request(headers, limit)
+        _check_status(answer.status)
+        return answer
+
+    def _request(self, headers: dict[str, str], limit: int) -> Answer:
+        """With at most ``limit`` bytes of the body."""
         from fsspec.asyn import sync
         from yarl import URL
 
-        async def get() -> tuple[Any, bytes]:
+        async def get() -> Answer:
             session = await self._filesystem.set_session()
-            headers = {"Accept-Encoding": "identity", **({"Range": span} if span else {})}
             url = URL(self._path, encoded="%" in self._path)  # Signatures cover the spelling.
             async with session.get(url, headers=headers) as response:
-                _check_status(response.status)
                 parts, left = [], limit
                 while left and (part := await response.content.read(left)):
                     parts.append(part)
                     left -= len(part)
-                return response, b"".join(parts)
+                return Answer(response.status, response.url.path, response.headers, b"".join(parts))
 
-        answer: tuple[Any, bytes] = sync(self._filesystem.loop, get)
+        answer: Answer = sync(self._filesystem.loop, get)
         return answer
 
 
@@ -213,7 +226,7 @@ def _check_status(status: int) -> None:
         raise PermissionError(f"HTTP status {status}")
 
 
-def _version(response: Any) -> dict[str, Any]:
-    total = response.headers.get("Content-Range", "").rpartition("/")[2]
-    size = int(total) if total.isdigit() else response.content_length
-    return {"size": size, "version": response.headers.get("ETag")}
+def _version(answer: Answer) -> dict[str, Any]:
+    headers = answer.headers
+    total = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
+    return {"size": int(total) if total.isdigit() else None, "version": headers.get("ETag")}

@@ -23,6 +23,8 @@ class Handler(SimpleHTTPRequestHandler):
         fault = server.faults.pop(0) if server.faults else None
         if isinstance(fault, int):
             return self.answer(fault)
+        if server.token and self.headers["Authorization"] != f"Bearer {server.token}":
+            return self.answer(401)
         if re.match(r"/api/models/org/name(/revision/(main|v1))?(\?|$)", self.path):
             files = [f for f in server.folder.rglob("*") if f.is_file()]
             siblings = [{"rfilename": f.relative_to(server.folder).as_posix()} for f in files]
@@ -57,6 +59,7 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 64
     serves_ranges = lists_folders = True
+    token = None
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), partial(Handler, directory=folder))

@@ -128,11 +128,11 @@ def test_other_file_systems(server, url, tmp_path):
     assert_refused("nosuchscheme://bucket/file", "nosuchscheme")
 
 
-def test_a_missing_extra_is_named(server, monkeypatch):
+def test_missing_packages_are_named(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert_refused(server.url, "hyperinit[remote]")
-    assert_refused("hf://org/name", "hyperinit[hub]")
+    assert_refused(server.url, "pip install fsspec aiohttp")
+    assert_refused("hf://org/name", "pip install huggingface_hub")
 
 
 OPEN_EACH = """
@@ -145,12 +145,11 @@ for url in sys.argv[1:]:
 """
 
 
-def test_hub(server, url, tmp_path):
-    save_file({"b": -ARRAYS["b"]}, server.folder / "model.safetensors")
-    (server.folder / "pytorch_model.bin").write_bytes(b"not needed")
+@pytest.fixture
+def python(server, tmp_path):
+    """Runs Python with the server as its hub: huggingface_hub reads its settings on import."""
 
-    def opened(*urls, **settings):
-        # huggingface_hub reads its settings when it is imported.
+    def run(*arguments, **settings):
         environment = {
             **{name: value for name, value in os.environ.items() if not name.startswith("HF_")},
             "HF_ENDPOINT": server.url,
@@ -158,10 +157,18 @@ def test_hub(server, url, tmp_path):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             **settings,
         }
-        command = [sys.executable, "-c", OPEN_EACH, *urls]
-        return subprocess.check_output(
-            command, env=environment, text=True, timeout=120
-        ).splitlines()
+        command = [sys.executable, *arguments]
+        return subprocess.check_output(command, env=environment, text=True, timeout=120)
+
+    return run
+
+
+def test_hub(server, url, python, tmp_path):
+    save_file({"b": -ARRAYS["b"]}, server.folder / "model.safetensors")
+    (server.folder / "pytorch_model.bin").write_bytes(b"not needed")
+
+    def opened(*urls, **settings):
+        return python("-c", OPEN_EACH, *urls, **settings).splitlines()
 
     good = {"hf://org/name": str(-ARRAYS["b"]), "hf://org/name@v1/my model": str(ARRAYS["b"])}
     absent = ["hf://org/other", "hf://org/name@v2", "hf://org/name/absent"]
@@ -176,3 +183,15 @@ def test_hub(server, url, tmp_path):
     server.requests = []
     assert opened(*good, absent[0], HF_HUB_OFFLINE="1") == [*good.values(), "CheckpointError"]
     assert not server.requests
+
+
+def test_inspect_fetches_only_headers_from_the_hub_and_none_that_are_cached(server, url, python):
+    inspect = ("-m", "hyperinit", "inspect", "hf://org/name/my model", "--json")
+    server.token = "hf_private"
+    uncached = json.loads(python(*inspect, HF_TOKEN=server.token))
+    assert [each["bytes"] for each in uncached["tensors"]] == [a.nbytes for a in ARRAYS.values()]
+    assert server.bytes_sent < 16 << 10
+    python("-c", OPEN_EACH, "hf://org/name/my model", HF_TOKEN=server.token)
+    server.requests = []
+    assert json.loads(python(*inspect, HF_TOKEN=server.token)) == uncached
+    assert not [path for _, path in server.requests if "/resolve/" in path]
