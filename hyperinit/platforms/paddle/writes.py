@@ -32,7 +32,7 @@ _ALLOCATING = {"empty", "empty_like", "full", "full_like"}
 _LARGE = 1 << 16  # elements
 _NEEDS_SHAPE_ONLY = {"shape", "shape64", "numel", "is_empty"}
 _NEEDS_VALUES = {
-    *("numpy", "_getitem_from_offset", "__dlpack__", "data_ptr"),
+    *("numpy", "_getitem_from_offset", "__dlpack__"),
     *("__bool__", "__float__", "__int__", "__index__", "__complex__"),
     # The shapes of these results depend on the values.
     *("nonzero", "masked_select", "unique", "unique_consecutive", "bincount", "arange"),
@@ -58,6 +58,9 @@ def dispatch(block: Block, call: Call) -> Any:
     creates = block.defers and (call.name in _RANDOM or call.name in _ALLOCATING)
     if call.name == "get_tensor" or not (deferred or (creates and paddle.in_dynamic_mode())):
         return _run_real(block, call, tensors)
+    if call.name == "data_ptr":  # No address, but one that code can compare to find ties.
+        memory, view = deferred[0].memory, deferred[0].view
+        return -(id(memory) << 40) - (view.geometry.offset if view else 0)
     if call.name in _NEEDS_SHAPE_ONLY:
         return _run_real(block, call.map(_on_tensors(_zeros_like)), [])
     if _needs_values(block, call):
