@@ -68,6 +68,7 @@ def read_numbered(
     read: Callable[[CheckpointPath], Contents],
 ) -> Contents:
     """Files such as ``model-00001-of-00003.safetensors``, without an index."""
+    shards = [read(file) for file in files]  # A file may know better why it is no whole.
     matches = [match for file in files if (match := NUMBERED.fullmatch(file.name))]
     if len({match.group("stem", "count", "suffix") for match in matches}) > 1:
         raise CheckpointError(
@@ -76,7 +77,7 @@ def read_numbered(
         )
     numbers = [int(match["number"]) for match in matches]
     require_all(folder, numbers, int(matches[0]["count"]), first=min(1, *numbers))
-    return _merged(folder, [read(file) for file in files])
+    return _merged(folder, shards)
 
 
 def require_all(folder: CheckpointPath, numbers: Sequence[int], count: int, first: int = 0) -> None:

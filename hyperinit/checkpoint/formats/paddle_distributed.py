@@ -19,6 +19,7 @@ from hyperinit.checkpoint.pickles import PickleReader, starts_a_pickle
 from hyperinit.checkpoint.ranges import FileRange
 from hyperinit.checkpoint.stored import StoredTensor, known_dtype, sizes, source_of
 from hyperinit.core.boxes import Shape
+from hyperinit.core.errors import CheckpointError
 from hyperinit.core.sources import Source
 
 
@@ -106,7 +107,11 @@ class _Chunks:
         tensor = self._held[str(file)].get(name)
         expected = local if place.run is None else (place.run[1] - place.run[0],)
         if tensor is None or tensor.shape != expected:
-            raise damaged(file, f"it lacks the chunk of {name!r} that {self._metadata.name} lists")
+            raise CheckpointError(
+                f"{file} lacks the chunk of {name!r} that {self._metadata.name} lists. It is "
+                "damaged, or from a later save: Paddle keeps the old metadata when it saves into "
+                "the same folder. Copy it again, or save into an empty folder."
+            )
         source = source_of(tensor)
         # NumPy has no float8, so Paddle pickles its bits as int8, and only the metadata tells.
         dtype = known_dtype(kind) if kind.startswith("float8") else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from hyperinit.checkpoint.format import CheckpointFormat
 from hyperinit.checkpoint.paths import CheckpointPath
 from hyperinit.checkpoint.ranges import quantised
 from hyperinit.checkpoint.stored import StoredTensor, sizes, stored_at
+from hyperinit.core.errors import CheckpointError
 
 SAVED_BY_KEY = "hyperinit.saved_by"
 
@@ -47,6 +49,7 @@ class Safetensors(CheckpointFormat):
             saved_by = None
         elif not isinstance(saved_by, str | None):
             raise damaged(path, f"its {SAVED_BY_KEY!r} is not a name")
+        _refuse_one_ranks_parts(path, metadata)
         spans = {n: sizes(path, e["data_offsets"], bounded=False) for n, e in header.items()}
         _check_back_to_back(path, spans, 8 + header_size)
         for name in header.keys() & metadata.keys():
@@ -56,6 +59,17 @@ class Safetensors(CheckpointFormat):
             name: _tensor(path, name, entry, 8 + header_size, saved_by)
             for name, entry in header.items()
         }
+
+
+def _refuse_one_ranks_parts(file: CheckpointPath, metadata: dict[str, Any]) -> None:
+    """PyTorch's HuggingFaceStorageWriter notes where parts start, but not the whole's shape."""
+    for name, part in json.loads(metadata.get("DCP_SHARDING_INFO", "{}")).items():
+        if any(part["saved_offsets"]):
+            raise CheckpointError(
+                f"{file} holds only one rank's part of {name[:200]!r}. Join the ranks' files with "
+                "torch.distributed.checkpoint: save with save_distributed=True and "
+                "enable_consolidation=True, or use its consolidate_safetensors_files."
+            )
 
 
 def _check_back_to_back(

@@ -13,6 +13,7 @@ from typing import Any
 from hyperinit.checkpoint.chunks import assemble
 from hyperinit.checkpoint.damage import damaged, parsing, refuse_stand_in
 from hyperinit.checkpoint.format import CheckpointFormat
+from hyperinit.checkpoint.formats.safetensors import Safetensors
 from hyperinit.checkpoint.formats.torch_save import read_archive, tensor_of
 from hyperinit.checkpoint.nesting import Keys, keys_of
 from hyperinit.checkpoint.paths import CheckpointPath, stream
@@ -26,7 +27,10 @@ from hyperinit.checkpoint.stored import (
 )
 from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import DType
+from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError
 from hyperinit.core.sources import Source
+
+_RANK = re.compile(r"__(\d{1,9})[._]")
 
 
 @dataclass
@@ -57,6 +61,7 @@ class TorchDistributed(CheckpointFormat):
     def read(self, path: CheckpointPath) -> dict[Keys, StoredTensor]:
         tensors: dict[str, _Tensor] = {}
         files = _metadata_files(path) if path.is_folder() else [path]
+        _require_one_whole_save(path, files)
         for file in files:
             refuse_stand_in(file)
             with parsing(file, "the metadata of torch.distributed.checkpoint"):
@@ -70,10 +75,26 @@ class TorchDistributed(CheckpointFormat):
 
 def _metadata_files(folder: CheckpointPath) -> list[CheckpointPath]:
     """One for all ranks or, if they saved without collectives, one for each."""
-    names = folder.names()
-    if ".metadata" in names or not names:
-        return [file] if (file := folder / ".metadata").is_file() else []
-    return [folder / name for name in names if re.fullmatch(r"__\d+\.metadata", name)]
+    names = folder.names() or [".metadata"]
+    files = (folder / name for name in names if re.fullmatch(r"(__\d{1,9})?\.metadata", name))
+    return [file for file in files if file.is_file()]
+
+
+def _require_one_whole_save(folder: CheckpointPath, files: list[CheckpointPath]) -> None:
+    ranks = [int(match[1]) for file in files if (match := _RANK.match(file.name))]
+    if 0 < len(ranks) < len(files):
+        # Both saves name their data files alike, so the older metadata points at other tensors.
+        raise CheckpointError(
+            f"{folder} has the metadata of two saves, .metadata and {files[-1].name}, and the "
+            "later save has overwritten the other's tensors. Remove the older metadata."
+        )
+    if ranks and folder.is_folder():
+        writers = (int(match[1]) for match in map(_RANK.match, folder.names()) if match)
+        if (lost := next((r for r in range(max(writers) + 1) if r not in ranks), None)) is not None:
+            raise CheckpointNotFoundError(
+                f"__{lost}.metadata is missing from {folder}, so that rank may not have finished "
+                "saving. Copy it, or remove the files that are left from a save on more ranks."
+            )
 
 
 def _add_metadata(file: CheckpointPath, tensors: dict[str, _Tensor]) -> None:
@@ -121,6 +142,11 @@ def _check_spans(chunks: list[_Chunk], metadata: CheckpointPath) -> None:
     for file, spans in by_file.items():
         spans.sort(key=lambda span: span.start)
         if any(after.start < before.stop for before, after in itertools.pairwise(spans)):
+            if Safetensors().recognizes(file):  # Its writer lists every chunk at one offset.
+                raise CheckpointError(
+                    f"{file} has its chunks in SerializationFormat.SAFETENSORS, which hyperinit "
+                    "cannot read. Save it again with the default serialization_format."
+                )
             raise damaged(metadata, f"the chunks that it lists in {file.name} overlap")
         if file.size < spans[-1].stop:
             refuse_stand_in(file)

@@ -311,6 +311,22 @@ def test_one_ranks_dtensor_is_not_taken_for_the_whole(saved_by_ranks):
         np.asarray(open_checkpoint(saved_by_ranks[0] / "dtensor0.pt")["grid"])
 
 
+def test_ranks_safetensors_are_not_taken_for_the_whole(saved_by_ranks):
+    folder = saved_by_ranks[0]
+    for path in (folder / "hf", max((folder / "hf").iterdir())):
+        assert_refused(path, "one rank's part", "consolidate")
+    assert_refused(folder / "st", "SerializationFormat.SAFETENSORS")
+
+
+def test_metadata_of_two_saves_or_of_too_few_ranks(saved_by_ranks, tmp_path):
+    folder = shutil.copytree(saved_by_ranks[0] / "apart", tmp_path / "copy")
+    shutil.copy(saved_by_ranks[0] / "together" / ".metadata", folder)
+    assert_refused(folder, "two saves")
+    for name in (".metadata", "__3.metadata"):
+        (folder / name).unlink()
+    assert_refused(folder, "__3.metadata is missing")
+
+
 def test_a_rank_checks_only_its_own_chunks(saved_by_ranks, tmp_path):
     folder = shutil.copytree(saved_by_ranks[0] / "together", tmp_path / "copy")
     file = folder / "__3_0.distcp"

@@ -27,6 +27,10 @@ for name, layout in layouts.items():
 state = {"model": weights, "optimizer": {"state": [{"exp_avg": weights["grid"]}], "lr": 0.1}}
 dcp.save(state, checkpoint_id=folder / "together")
 dcp.save(state, checkpoint_id=folder / "apart", use_collectives=False)
+rows = {name: weights[name] for name in ("ten_rows", "columns")}
+dcp.save(rows, storage_writer=dcp.HuggingFaceStorageWriter(folder / "hf", save_distributed=True))
+safetensors = dcp.filesystem.SerializationFormat.SAFETENSORS
+dcp.save(rows, storage_writer=dcp.FileSystemWriter(folder / "st", serialization_format=safetensors))
 torch.save({"grid": weights["grid"]}, folder / f"dtensor{rank}.pt")
 dist.barrier()
 dist.destroy_process_group()
