@@ -90,5 +90,6 @@ def select(path: str, arguments: argparse.Namespace) -> Selection:
 
 
 def common_saver(tensors: Iterable[StoredTensor]) -> str | None:
-    savers = set(map(saver_of, tensors))
+    """A plain array beside a framework's tensors must not erase the record of their layout."""
+    savers = set(map(saver_of, tensors)) - {None}
     return savers.pop() if len(savers) == 1 else None

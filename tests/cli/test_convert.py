@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from pathlib import Path
 
 import ml_dtypes
@@ -156,3 +157,12 @@ def test_config_and_tokenizer_come_along(cli, save):
         "text": {"model_type": "t", "dtype": "float16"},
         "quantization": quantization,
     }
+
+
+def test_a_plain_array_beside_paddles_tensors_keeps_the_record(cli, tmp_path):
+    class PaddleTensor:
+        def __reduce__(self):
+            return tuple, (("linear_0.w_0", np.eye(2, dtype="float32")),)
+
+    (tmp_path / "mixed").write_bytes(pickle.dumps({"w": PaddleTensor(), "n": np.ones(2)}))
+    assert cli("convert", "mixed", "out", "--json").json["saved_by"] == "paddle"
