@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from hyperinit.core.targets import recall_layout
 from hyperinit.plugins import choice
 
 
-def read_entries(checkpoint: object, add: bool) -> dict[str, Entry]:
+def read_entries(checkpoint: object, wanted: Collection[str], add: bool) -> dict[str, Entry]:
     """The weights, without any training state that is nested beside them."""
     if isinstance(checkpoint, str | os.PathLike):
         checkpoint = open_contents(checkpoint)
@@ -38,7 +38,7 @@ def read_entries(checkpoint: object, add: bool) -> dict[str, Entry]:
             f"{contents.where} holds differences, not weights. Load the base weights first, and "
             "then this with mode='add'."
         )
-    return weights_of(checkpoint, _as_stored)
+    return weights_of(checkpoint, _as_stored, wanted)
 
 
 def _as_stored(value: Any) -> StoredTensor | None:

@@ -82,7 +82,7 @@ def load(
     if rename is None:
         warn_if_renumbered(targets)
 
-    entries = read_entries(checkpoint, add)
+    entries = read_entries(checkpoint, [name for each in targets for name in each.names], add)
     savers = {saved_by or saver_in(entry) for entry in entries.values()}
     tables = {saver: _conventions_of(saver) for saver in sorted(filter(None, savers))}
 

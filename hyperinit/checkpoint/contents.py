@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,14 +99,13 @@ def as_entry(value: object) -> StoredTensor | Parts | None:
 
 
 def weights_of(
-    checkpoint: Contents | Mapping[Any, Any], tensor_of: Callable[[Any], Any] = as_entry
+    checkpoint: Contents | Mapping[Any, Any],
+    tensor_of: Callable[[Any], Any] = as_entry,
+    wanted: Collection[str] = (),
 ) -> dict[str, Any]:
-    """The weights by name: what is nested under a key such as ``model``, or else everything.
-
-    For a user's own mapping, ``tensor_of`` is as in `flatten`.
-    """
+    """`weights_in` any checkpoint. For a user's own mapping, ``tensor_of`` is as in `flatten`."""
     if isinstance(checkpoint, Contents):
-        return weights_in(checkpoint.tensors, checkpoint.where)
+        return weights_in(checkpoint.tensors, checkpoint.where, wanted)
     if isinstance(checkpoint, Checkpoint):
-        return weights_in(checkpoint._nested, checkpoint._contents.where)
-    return weights_in(flatten(checkpoint, "The mapping", tensor_of), "The mapping")
+        return weights_in(checkpoint._nested, checkpoint._contents.where, wanted)
+    return weights_in(flatten(checkpoint, "The mapping", tensor_of), "The mapping", wanted)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from hyperinit.core.errors import CheckpointError
@@ -91,11 +91,24 @@ def dotted(tensors: Mapping[Keys, T], where: object) -> dict[str, T]:
     return named
 
 
-def weights_in(tensors: Mapping[Keys, T], where: object) -> dict[str, T]:
-    """What is nested under a key such as ``model``, named from there; else everything."""
+def weights_in(tensors: Mapping[Keys, T], where: object, wanted: Collection[str]) -> dict[str, T]:
+    """What is nested under a key such as ``model``, named from there; else everything.
+
+    It is everything also if a ``wanted`` name speaks of what lies beside that key, such as ``ema``.
+    """
     root = _weights_root(tensors)
     inside = {keys[len(root) :]: t for keys, t in tensors.items() if keys[: len(root)] == root}
-    return dotted(inside, where)
+    beside = {
+        next((key for key, own in zip(keys, root, strict=False) if key != own), "")
+        for keys in tensors
+    }
+    if beside := {key.partition(".")[0] for key in beside if key} & _words(wanted):
+        beside -= _words(map(".".join, inside))
+    return dotted(tensors if beside else inside, where)
+
+
+def _words(names: Iterable[str]) -> set[str]:
+    return {word for name in names for word in name.split(".")}
 
 
 def _weights_root(paths: Collection[Keys]) -> Keys:

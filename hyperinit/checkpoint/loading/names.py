@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hyperinit.checkpoint.loading.prefixes import Bridge, Prefixes, bridge
 from hyperinit.core.conventions import BATCH_COUNTER, Conventions, convention
-from hyperinit.core.errors import MismatchError, listing
+from hyperinit.core.errors import MismatchError, listing, warn
 from hyperinit.core.targets import Target
 
 _OLD_LEAVES = {"weight": "gamma", "bias": "beta"}
@@ -60,7 +60,18 @@ def match_names(
     copies, found = max(attempts, key=lambda each: (len(each[0]), not each[1].rivals))
     if found.rivals:
         raise _ambiguity([found.prefixes, *found.rivals])
+    _warn_if_undone(found.prefixes, copies)
     return Matches(copies, _unexpected(keys, copies, own))
+
+
+def _warn_if_undone(prefixes: Prefixes, matched: Collection[Target]) -> None:
+    """A bridge may drop the very prefix with which ``rename`` meant to choose among weights."""
+    if prefixes.model and all(each.name == prefixes.model + each.info.name for each in matched):
+        warn(
+            f"rename puts {prefixes.model!r} before the model's names, but the checkpoint has "
+            "those names only without it, and they are loaded. Check that these are the weights "
+            "that you mean."
+        )
 
 
 def _holders(

@@ -45,7 +45,10 @@ def bridge(names: Mapping[str, Hashable], keys: Collection[str]) -> Bridge:
     unwrapped = _unwrapped(keys, _WRAPPERS.difference(*(name.split(".") for name in names)))
     found = _pairings(names, unwrapped)
     count = {each: len({names[name] for name in pairs}) for each, pairs in found.items()}
-    best = max(found, key=lambda p: (count[p], _is_container(p), -len(p.stored + p.model)))
+    # ``ema.`` does not stand for ``model.`` in a checkpoint that has both.
+    heads = {prefix for key in unwrapped for prefix, _ in _splits(key)}
+    choices = (p for p in found if p.model not in heads or _are_nested(p))
+    best = max(choices, key=lambda p: (count[p], _is_container(p), -len(p.stored + p.model)))
     if best == Prefixes() or _is_chance(best, count[best], names, unwrapped):
         result = Bridge(found[Prefixes()])
     else:
@@ -83,6 +86,10 @@ def _pairings(names: Collection[str], keys: Collection[str]) -> dict[Prefixes, _
                 for model in by_ending.get(ending, ()):
                     found[Prefixes(stored, model)][model + ending] = key
     return found
+
+
+def _are_nested(prefixes: Prefixes) -> bool:
+    return prefixes.stored.startswith(prefixes.model) or prefixes.model.startswith(prefixes.stored)
 
 
 def _is_container(prefixes: Prefixes) -> bool:

@@ -54,6 +54,33 @@ def test_training_state_is_not_unexpected_nested_or_flat(key):
         assert_holds(model, {"w": A})
 
 
+@pytest.mark.parametrize("wrap", [lambda both: both, lambda both: {"app": both}])
+def test_rename_chooses_weights_that_lie_beside_the_model(wrap):
+    model, stored = model_for({"w": A}), wrap({"model": {"w": A}, "ema": {"w": B}})
+    load(model, stored, rename={"": "ema"}, unexpected="ignore")
+    assert_holds(model, {"w": B})
+
+
+def test_the_model_does_not_stand_in_for_the_weights_that_rename_chose():
+    stored = {"model.w": A, "ema.shadow.0": B}
+    with pytest.raises(HyperinitError, match="No name"):
+        load(model_for({"w": A}), stored, rename={"": "ema"}, unexpected="ignore")
+    with pytest.warns(HyperinitWarning, match=r"rename puts 'emma\.'"):
+        load(model_for({"w": A}), stored, rename={"": "emma"}, unexpected="ignore")
+
+
+def test_a_nested_head_beside_a_child_called_model_is_loaded():
+    weights = {"model.w": A, "head.v": B}
+    load(model := model_for(weights), {"model": {"w": A}, "head": {"v": B}}, missing="init", seed=0)
+    assert_holds(model, weights)
+
+
+def test_a_buffer_named_like_training_state_is_the_models_own():
+    model = model_for({"w": A, "step": A})
+    assert load(model, {"model": {"w": A, "step": A}, "step": B}).unexpected == []
+    assert_holds(model, {"step": A})
+
+
 def test_a_head_beside_a_child_called_model_is_unexpected():
     stored = {"model.w": A, "lm_head.weight": B}
     assert load(model_for({"w": A}), stored, unexpected="ignore").unexpected == ["lm_head.weight"]
