@@ -49,10 +49,11 @@ def materialize(
     seed = None if seed is None else as_int(seed, "seed")
     place = choice.real_device(device, known)
     targets = find_targets(backend, model, device=place, dtype=dtype, plan=plan, rename=rename)
-    if jobs := recipe_jobs(targets):
+    jobs = recipe_jobs(targets)
+    if jobs or all(target.info.kind != "parameter" for target in targets):
         if rename is None:
             warn_if_renumbered(targets)
-        if seed is None:
+        if seed is None and jobs:
             refuse_unseeded_sharding(targets)
         with seeded(backend, model, targets, jobs, seed) as keys:
             jobs = following_jobs(backend, targets) + jobs

@@ -10,7 +10,7 @@ from hyperinit.core.backend import Backend
 from hyperinit.core.devices import is_among
 from hyperinit.core.errors import RecipeError, UsageError, listing, warn
 from hyperinit.core.fill import Job
-from hyperinit.core.localize import localize
+from hyperinit.core.localize import localize, unknown_global_form
 from hyperinit.core.recipes import Unknown, Unwritten, Values, draws_in
 from hyperinit.core.seeding import draw_keys
 from hyperinit.core.sources import Source, cut, walk
@@ -34,6 +34,7 @@ def recipe_jobs(targets: Sequence[Target]) -> list[Job]:
     if unknown:
         raise RecipeError("\n".join(f"Tensor {listing(n)} {why}" for why, n in unknown.items()))
     jobs = [Job(target, _local_part(target, recipe)) for target, recipe in deferred]
+    _refuse_half_grown_draws([job for job in jobs if job.target.local])
     if unwritten:
         warn(f"The model's code never wrote all of {listing(unwritten)}. The rest becomes zeros.")
     return jobs
@@ -88,6 +89,15 @@ def refuse_unseeded_sharding(targets: Sequence[Target]) -> None:
                 f"Tensor {target.name!r} lies on {target.spec.mesh}, so the ranks must agree on a "
                 "seed. Pass the same seed= on every rank."
             )
+
+
+def _refuse_half_grown_draws(jobs: Sequence[Job]) -> None:
+    """A tensor that is computed from a local one, such as its norm, would see the wrong values."""
+    shapes: dict[int, tuple[int, ...]] = {}
+    for job in jobs:
+        for draw in draws_in(job.source):
+            if shapes.setdefault(draw.serial, draw.shape) != draw.shape:
+                raise unknown_global_form(job.target.info.name)
 
 
 def _local_part(target: Target, source: Source) -> Source:

@@ -17,10 +17,12 @@ def localize(recipe: Source, spec: TensorSpec, rank: int) -> Source:
     """Grow each draw to its global shape, and keep the rank's part. All else stays as recorded."""
     held = held_spans(spec, rank)
     blocks: dict[int, tuple[int, int]] = {}
+    segments: dict[int, set[int]] = {}
     for placement, part, parts in splits(spec, rank):
         if isinstance(placement, Shard) and parts > 1:
             block, count = blocks.get(placement.dim, (0, 1))
             blocks[placement.dim] = (block * parts + part, count * parts)
+            segments.setdefault(placement.dim, set()).update(placement.segments or ())
 
     def grown(draw: Draw, dims: _SplitDims) -> Source:
         shape, spans = list(draw.shape), [[range(size)] for size in draw.shape]
@@ -28,8 +30,10 @@ def localize(recipe: Source, spec: TensorSpec, rank: int) -> Source:
             size, (block, count) = draw.shape[dim], blocks[split]
             if size == recipe.shape[split]:
                 shape[dim], spans[dim] = spec.shape[split], held[split]
-            else:  # One segment of a fused dimension, drawn on its own.
+            elif size * count in segments[split]:  # It was drawn on its own.
                 shape[dim], spans[dim] = size * count, [range(block * size, (block + 1) * size)]
+            else:
+                raise unknown_global_form(spec.name)
         return cut(draw.resized(tuple(shape)), spans)
 
     def visit(source: Source, dims: _SplitDims) -> Source:
@@ -50,13 +54,20 @@ def localize(recipe: Source, spec: TensorSpec, rank: int) -> Source:
                 return source.map(lambda piece: visit(piece, dims))
             case View():
                 moved = {n: axis.dim for n, axis in enumerate(source.axes) if axis.dim in dims}
-                if all(source.base.shape[n] == source.shape[dim] for n, dim in moved.items()):
+                # A dimension of size 1 that the base lacks is one expert of several, say.
+                repeated = all(source.shape[dim] > 1 for dim in dims if dim not in moved.values())
+                uncut = all(source.base.shape[n] == source.shape[dim] for n, dim in moved.items())
+                if repeated and uncut:
                     base = visit(source.base, {n: dims[dim] for n, dim in moved.items()})
                     return base.view(source.shape, source.axes)
-        raise RecipeError(
-            f"Tensor {spec.name!r} was built with its local shape by code whose global form is "
-            "unknown, or which read its random values. Build it with its global shape, or fill it "
-            "with a standard initialiser."
-        )
+        raise unknown_global_form(spec.name)
 
     return visit(recipe, {dim: dim for dim in blocks})
+
+
+def unknown_global_form(name: str | None) -> RecipeError:
+    return RecipeError(
+        f"Tensor {name!r} was built with its local shape by code whose global form is unknown, or "
+        "which read its random values. Build it with its global shape, or fill all of it with one "
+        "standard initialiser."
+    )

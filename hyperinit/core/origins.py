@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -20,20 +20,18 @@ class Origin:
     # By a draw's serial number: the tensor that owns it, and its number among that one's draws.
     owners: dict[int, tuple[Origin, int]] = field(default_factory=dict)
 
-    def has_lost_sharers(self, later: Origin) -> bool:
-        """Whether a later look at the tensor misses ties or owners, which were deleted since."""
-        borrowed = {serial for serial, (owner, _) in self.owners.items() if owner is not self}
-        inherited = any(
-            o is later and serial in borrowed for serial, (o, _) in later.owners.items()
-        )
-        return inherited or len(later.names) < len(self.names)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
         return self
 
 
-def trace_origins(tensors: Iterable[tuple[str, object, Source]]) -> dict[str, Origin]:
-    """Each name's origin, from one model's ``(name, tensor, recipe)`` in the model's order."""
+def trace_origins(
+    tensors: Iterable[tuple[str, object, Source]],
+    earlier: Mapping[str, Origin | None] | None = None,
+) -> dict[str, Origin]:
+    """Each name's origin, from one model's ``(name, tensor, recipe)`` in the model's order.
+
+    ``earlier`` gives the origins that an earlier block traced for the same names.
+    """
     by_name: dict[str, Origin] = {}
     by_tensor: dict[int, tuple[object, Origin]] = {}
     owners: dict[int, tuple[Origin, int]] = {}
@@ -47,7 +45,17 @@ def trace_origins(tensors: Iterable[tuple[str, object, Source]]) -> dict[str, Or
             by_tensor[id(tensor)] = (tensor, origin)
         by_name[name] = by_tensor[id(tensor)][1]
         by_name[name].names.append(name)
+    present = set(earlier.values() if earlier else ())
+    for name, old in earlier.items() if earlier else ():
+        if old and _remembers_more(old, by_name[name], present):
+            by_name[name] = old
     return by_name
+
+
+def _remembers_more(old: Origin, new: Origin, present: set[Origin | None]) -> bool:
+    """Whether ties or owners have been deleted between two looks at a tensor."""
+    deleted = (serial for serial, (owner, _) in old.owners.items() if owner not in present)
+    return len(new.names) < len(old.names) or any(serial in new.owners for serial in deleted)
 
 
 def outermost(

@@ -125,9 +125,14 @@ def find_targets(
 
 def warn_if_renumbered(targets: Sequence[Target]) -> None:
     """For a caller that was given no ``rename``."""
+    known = {
+        origin
+        for target in targets
+        if (origin := target.info.origin)
+        and not all(is_renumbered(origin.names, name) for name in target.names)
+    }
     for target in targets:
-        origin = target.info.origin
-        if target.deferred and origin and all(is_renumbered(origin.names, n) for n in target.names):
+        if target.deferred and (origin := target.info.origin) and origin not in known:
             warn(
                 f"Layers were renumbered: {target.name!r} was built as {origin.names[0]!r}, and "
                 "would get another layer's weights. Pass rename= to give its name in the whole "

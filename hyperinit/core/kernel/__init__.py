@@ -89,6 +89,9 @@ def convert(values: Array, out: Array) -> None:
             # NumPy would round once, but PyTorch's own loader goes through float32.
             for index in map(index_of, slabs(out.shape, _SCRATCH_ELEMENTS)):
                 convert(values[index].astype(FLOAT32), out[index])
+        elif out.dtype.name == "float8_e4m3fn":  # It has no infinity, and PyTorch saturates.
+            for index in map(index_of, slabs(out.shape, _SCRATCH_ELEMENTS)):
+                out[index] = np.clip(values[index].astype(FLOAT32), -448, 448)
         else:
             out[...] = values
 

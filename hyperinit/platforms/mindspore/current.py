@@ -7,15 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
-import numpy as np
-
+from hyperinit.core.generators import OtherGenerators
 from hyperinit.plugins import Blocks
-
-
-def numpy_position() -> tuple[Any, ...]:
-    """Something that changes whenever NumPy's global generator is used."""
-    state: Any = np.random.get_state(legacy=False)
-    return tuple(np.asarray(part).tobytes() for part in state["state"].values())
 
 
 @dataclass
@@ -28,7 +21,7 @@ class Notes:
     # A real buffer and its deferred stand-in, so that registering it twice makes a tie.
     buffers: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     lenders: list[Any] = field(default_factory=list)
-    numpy_at_entry: tuple[Any, ...] | None = field(default_factory=numpy_position)
+    other_generators: OtherGenerators = field(default_factory=OtherGenerators)
 
 
 @dataclass

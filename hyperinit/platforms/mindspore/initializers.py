@@ -17,9 +17,10 @@ from mindspore.common import initializer as native
 from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import FLOAT32, Array, DType, is_floating
 from hyperinit.core.errors import warn
+from hyperinit.core.generators import generator_states
 from hyperinit.core.stream import Distribution
 from hyperinit.platforms.mindspore import internals
-from hyperinit.platforms.mindspore.current import numpy_position, suspended
+from hyperinit.platforms.mindspore.current import suspended
 from hyperinit.plugins import (
     Constant,
     Draw,
@@ -115,10 +116,10 @@ def _sample(initializer: Any, dtype: DType, shape: Shape, seed: int) -> Array:
     def attempt() -> tuple[Array, bool]:
         init = _reseeded(initializer, seed)
         with _seeded(seed):
-            before = numpy_position(), random.getstate()
+            before = generator_states()
             values = _run(init, dtype, shape)
             _warn_if_it_counts(initializer, init)
-            return values, before != (numpy_position(), random.getstate())
+            return values, before != generator_states()
 
     values, used_our_seed = attempt()
     if not used_our_seed and not np.array_equal(values, attempt()[0], equal_nan=True):

@@ -12,9 +12,8 @@ import numpy as np
 from mindspore import Parameter, Tensor
 
 from hyperinit.core.dtypes import Array
-from hyperinit.core.errors import warn
 from hyperinit.platforms.mindspore.arrays import numpy_dtype, to_array
-from hyperinit.platforms.mindspore.current import numpy_position, recording, suspended
+from hyperinit.platforms.mindspore.current import recording, suspended
 from hyperinit.platforms.mindspore.initializers import recipe_from
 from hyperinit.plugins import Constant, Origin, Recipe, Unknown, Values, cast, compute_now
 
@@ -164,14 +163,8 @@ def recipe_of(tensor: Any) -> Recipe:
 def weight_recipe_of(tensor: Any) -> Recipe:
     """`recipe_of` for values that become a weight, which should not come from NumPy's generator."""
     recipe, block = recipe_of(tensor), recording()
-    entry = block and block.notes.numpy_at_entry
-    if block and entry and isinstance(recipe, Values) and entry != numpy_position():
-        block.notes.numpy_at_entry = None  # Once is enough.
-        warn(
-            "A deferred parameter was given ready-made values after numpy.random was used. Values "
-            "from there are kept in full, and materialize's seed has no effect on them. Use "
-            "mindspore.common.initializer, or seed NumPy alike on every rank."
-        )
+    if block and isinstance(recipe, Values):
+        block.notes.other_generators.warn_if_used()
     return recipe
 
 
@@ -188,12 +181,7 @@ def _is_constant(array: Array) -> bool:
 
 def take_seed() -> int:
     """From NumPy's global generator, which ``set_seed`` seeds and the initialisers draw from."""
-    block = recording()
-    untouched = block and block.notes.numpy_at_entry == numpy_position()
-    seed = int(np.random.randint(1 << 63, dtype=np.int64))
-    if block and untouched:
-        block.notes.numpy_at_entry = numpy_position()
-    return seed
+    return int(np.random.randint(1 << 63, dtype=np.int64))
 
 
 def values_now(recipe: Recipe) -> Array:

@@ -27,10 +27,12 @@ def settle(notes: Notes) -> None:
 
     for root in outermost(cells, _children):
         found = [(m.name, m.tensor, r) for m in members(root) if (r := record_of(m.tensor))]
-        origins = trace_origins((name, tensor, record.recipe) for name, tensor, record in found)
+        origins = trace_origins(
+            ((name, tensor, record.recipe) for name, tensor, record in found),
+            {name: record.origin for name, _, record in found},
+        )
         for name, _, record in found:
-            if not (record.origin and record.origin.has_lost_sharers(origins[name])):
-                record.origin = origins[name]
+            record.origin = origins[name]
     _adopt_new_draws([record for each in notes.tensors.values() if (record := record_of(each))])
 
 

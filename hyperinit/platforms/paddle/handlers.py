@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import paddle
 
 from hyperinit.platforms.paddle import (
@@ -44,6 +45,8 @@ def initialize(
                 arrays.move(var, block.device)
             return result
         if recipe := initializers.recipe_for(kind, init, var):
+            if isinstance(init, paddle.nn.initializer.Assign):
+                block.other_generators.warn_if_used()
             if kind in initializers.IN_PLACE:
                 write(block, var, recipe)
             else:
@@ -88,6 +91,8 @@ def new_tensor(block: Block, original: Function, /, tensor: Any, *args: Any, **k
             block.attach(tensor, Memory(Unwritten(args, "float32")))
         else:
             original(tensor, *args, **kwargs)
+            if block.defers and isinstance(source, np.ndarray):
+                block.other_generators.warn_if_used()
             if block.defers and internals.has_storage(tensor):
                 records.note_real(tensor, source if isinstance(source, paddle.Tensor) else None)
 

@@ -63,10 +63,12 @@ def make_real(sharing: Sequence[tuple[Any, Record]]) -> None:
 def _trace(model: Any) -> None:
     found = [(held, guards.current_record(held.tensor)) for held in walking.tensors_of(model)]
     deferred = [(held, record) for held, record in found if record]
-    origins = trace_origins((held.name, held.tensor, record.recipe) for held, record in deferred)
+    origins = trace_origins(
+        ((held.name, held.tensor, record.recipe) for held, record in deferred),
+        {held.name: record.origin for held, record in deferred},
+    )
     for held, record in deferred:
-        if not (record.origin and record.origin.has_lost_sharers(origins[held.name])):
-            record.origin = origins[held.name]
+        record.origin = origins[held.name]
         if held.kind != "attribute":
             guards.guard_layer(held.layer, holds_deferred=True)
     for _, layer in walking.layers_in(model) if deferred else ():

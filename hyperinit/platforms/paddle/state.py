@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 import paddle
 
+from hyperinit.core.generators import OtherGenerators
 from hyperinit.platforms.paddle import arrays, internals, records
 from hyperinit.platforms.paddle.records import Memory, Record
 from hyperinit.platforms.paddle.views import View
@@ -25,6 +26,7 @@ class Block:
     tensors: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     # By the id of a buffer from before the block: it, and the deferred copy that layers get.
     buffer_copies: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    other_generators: OtherGenerators = field(default_factory=OtherGenerators)
 
     @property
     def defers(self) -> bool:

@@ -66,6 +66,8 @@ def dispatch(block: Block, call: Call) -> Any:
     if _needs_values(block, call):
         return call.map(_on_tensors(block.read)).run()
 
+    if any(isinstance(each, np.ndarray) for each in (*call.args, *call.kwargs.values())):
+        block.other_generators.warn_if_used()
     written = _written(call)
     if not all(block.defer(tensor) for tensor in written):
         return call.map(_on_tensors(block.read)).run()  # It writes to a tensor that stays real.

@@ -28,7 +28,7 @@ def mark(tensor: torch.Tensor) -> None:
 
 def is_untouched(tensor: torch.Tensor) -> bool:
     local = internals.local_tensor(tensor)
-    if not cells.has_storage(local) or not local.numel():
+    if local.is_meta or not cells.has_storage(local) or not local.numel():
         return False
     if getattr(local.untyped_storage(), _VERSION, None) != internals.version_of(tensor):
         return False

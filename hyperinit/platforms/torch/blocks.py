@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyperinit.platforms.torch import cells, internals
+from hyperinit.platforms.torch import cells, entries, internals
 from hyperinit.platforms.torch.arrays import CPU, META
 from hyperinit.platforms.torch.functions import Functions
 from hyperinit.platforms.torch.ledger import ledger_of, open_ledger
 from hyperinit.platforms.torch.modules import Slot, places, slots
 from hyperinit.platforms.torch.recorder import Recorder
-from hyperinit.plugins import Blocks, outermost, patched, trace_origins
+from hyperinit.plugins import Blocks, RecipeError, outermost, patched, trace_origins
 
 
 @dataclass
@@ -36,6 +36,7 @@ class _Recording:
         self.recorder = Recorder(self.defers)
         self.functions = Functions(self.recorder)
         self.modules: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}
+        self.roots: list[weakref.ref[nn.Module]] = []  # earlier blocks' models that it touches
 
     def defers(self) -> bool:
         block, context = _BLOCKS.current, self.functions.device_context()
@@ -50,15 +51,23 @@ class _Recording:
     def register(self, module: nn.Module, slot: Slot, include_buffers: bool) -> None:
         """Defer a new parameter or buffer, or make a buffer real."""
         recorder, tensor = self.recorder, internals.local_tensor(slot.tensor)
-        ledger = open_ledger(module, recorder.token)
+        ledger, sharded = open_ledger(module), tensor is not slot.tensor
+        if id(module) not in self.modules:
+            self.roots += (entry.root for entry in ledger.entries.values() if entry.root)
         if cell := recorder.cell(tensor):
+            from_parameter = sharded and tensor.is_meta and not cell.looks_real
+            if sharded and not from_parameter and slot.kind == "parameter":
+                raise RecipeError(
+                    f"The DTensor {slot.name!r} was made in a block from a tensor that is no "
+                    "parameter. Register the plain tensor first, and distribute that parameter."
+                )
             cell.parameter |= slot.kind == "parameter"
-            cell.kept |= include_buffers or (tensor is not slot.tensor and tensor.is_meta)
+            cell.kept |= from_parameter if sharded else include_buffers
             if not (cell.parameter or cell.kept):
                 recorder.settle(cell, tensor)
             elif not tensor.is_meta:
                 recorder.defer(tensor)
-        ledger.note(slot.name, slot.tensor)
+        ledger.hold(slot.name, slot.tensor)
 
     def close_books(self) -> None:
         """Bring tensors and ledgers into the state in which the block leaves them."""
@@ -69,14 +78,16 @@ class _Recording:
                 for slot in slots(module, loose=False):  # Copies were never registered.
                     self.register(module, slot, include_buffers)
         for cell in list(recorder.cells):
-            recorder.settle(cell)
-        reopened = (ledger.module() for ledger in recorder.reopened or ())
-        held: dict[int, list[Slot]] = {}
-        for module in (*built, *(each for each in reopened if each is not None)):
-            for slot in held.setdefault(id(module), slots(module)):
-                open_ledger(module, recorder.token).note(slot.name, slot.tensor)
-        for root in outermost(built, lambda module: internals.own_children(module).values()):
-            _trace(root, held)
+            held = entries.entries_of(cell)
+            recorder.settle(cell, *(e.whole for e in held if cells.cell_of(e.whole) is cell))
+            for entry in held:
+                entry.version = internals.version_of(entry.whole)
+                self.roots += [entry.root] if entry.root else []
+        for tensor, entry in recorder.sharded:
+            entries.link(tensor, entry.whole)
+        earlier = (root for ref in self.roots if (root := ref()) is not None)
+        for root in outermost([*built, *earlier], lambda m: internals.own_children(m).values()):
+            _trace(root)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -88,22 +99,25 @@ class _Recording:
                 with internals.unrecorded():
                     self.close_books()
             finally:
-                self.recorder.token.open = False
+                self.recorder.session.open = False
 
 
-def _trace(root: nn.Module, held: dict[int, list[Slot]]) -> None:
+def _trace(root: nn.Module) -> None:
     """Tell each tensor of a model what it was called when the block ended."""
-    found = [
-        (prefix + name, ledger.entries[name], ledger.recipe(name, tensor))
+    found = {
+        prefix + name: entry
         for module, prefix, _ in places(root)
-        if (ledger := ledger_of(module))
-        for name, tensor, _ in held.get(id(module)) or slots(module)
-        if tensor.is_meta and name in ledger.entries
-    ]
-    origins = trace_origins((name, entry.whole, recipe) for name, entry, recipe in found)
-    for name, entry, _ in found:
-        if entry.origin is None or not entry.origin.has_lost_sharers(origins[name]):
-            entry.origin = origins[name]
+        for name, tensor, _ in slots(module)
+        if tensor.is_meta or ledger_of(module)
+        if (entry := open_ledger(module).hold(name, tensor))
+    }
+    deferred = {name: entry for name, entry in found.items() if entry.whole.is_meta}
+    origins = trace_origins(
+        ((name, entry, entries.recipe_of(entry.whole)) for name, entry in deferred.items()),
+        {name: entry.origin for name, entry in deferred.items()},
+    )
+    for name, entry in found.items():
+        entry.origin, entry.root = origins.get(name), weakref.ref(root)
 
 
 def _register(block: _Block, module: nn.Module, slot: Slot) -> None:
@@ -146,7 +160,9 @@ def _deferring(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
         parameter = original(*args, **kwargs)
         if (block := _BLOCKS.current) and block.recording and block.recording.defers():
             with internals.unrecorded():
-                if cells.has_storage(parameter) and parameter.numel():
+                if internals.is_dtensor(parameter):
+                    entries.watch(parameter)
+                elif cells.has_storage(parameter) and parameter.numel():
                     block.recording.recorder.defer(parameter).parameter = True
         return parameter
 

@@ -93,6 +93,10 @@ class Call:
         """An argument, its default, or ``None`` if the operator has no such argument."""
         return self.given.get(name, self.op.defaults.get(name))
 
+    @property
+    def has_own_generator(self) -> bool:
+        return internals.is_own_generator(self["generator"])
+
     def map(self, swap: Callable[[torch.Tensor], Any], **changes: Any) -> Call:
         """The call with other tensors, and with changes to the arguments that its schema has."""
         given = {name: swapped(value, swap) for name, value in self.given.items()}

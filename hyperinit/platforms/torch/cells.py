@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,18 +22,26 @@ _FRESH_PAGES = 64 << 20  # The allocator maps this much afresh, so it is zero an
 
 
 @dataclass(eq=False)
+class Session:
+    """Stands for one recording, also after it has ended."""
+
+    open: bool = False
+
+
+@dataclass(eq=False)
 class Cell:
     """The state of one storage. A real storage that has a recipe holds stale bytes."""
 
     recipe: Recipe | None  # None: the storage is real, and its bytes are right.
     home: torch.device = CPU  # where plain construction would have put it
-    recording: object = None  # the last to see it
+    session: Session = field(default_factory=Session)  # the last to see it
     parameter: bool = False
     kept: bool = False  # a buffer that is to stay deferred
     derived: bool = False  # from a deferred parameter, or from a tensor without a recipe
     incidental: bool = False  # on the meta device by our choice, not by the code's
     lent: Array | None = None  # memory that NumPy code holds, and may write to at any time
     handles: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+    entries: list[weakref.ref[Any]] = field(default_factory=list)  # of the modules that hold it
 
     @property
     def waits(self) -> bool:
@@ -109,7 +118,7 @@ def snapshot(tensor: torch.Tensor) -> Recipe:
     return Values(distinct.copy()).broadcast(array.shape)
 
 
-def storage_values(tensor: torch.Tensor, *, copy: bool) -> Recipe:
+def storage_values(tensor: torch.Tensor, *, copy: bool) -> Values:
     """All of a real tensor's storage. Without a copy, the storage must not keep the cell."""
     flat = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
     return Values(as_array(flat.clone() if copy else flat))
@@ -122,14 +131,15 @@ def stand_in(tensor: torch.Tensor, cell: Cell, device: torch.device) -> torch.Te
     return view
 
 
-def read(tensor: torch.Tensor, cell: Cell) -> Recipe:
+def read(tensor: torch.Tensor, cell: Cell, *, borrow: bool = False) -> Recipe:
+    """The tensor's recipe. With ``borrow`` it follows later writes to memory that is lent."""
     recipe = cell.recipe
     same = recipe and recipe.shape == tensor.shape and recipe.dtype == as_dtype(tensor.dtype)
     if recipe and same and cell.lent is None and _shows_all(tensor):
         return recipe
     if not tensor.numel():
         return Constant(tensor.shape, tensor.dtype, 0)
-    return _signed(tensor, read_strided(_contents(tensor, cell), geometry_of(tensor)))
+    return _signed(tensor, read_strided(_contents(tensor, cell, borrow), geometry_of(tensor)))
 
 
 def write(tensor: torch.Tensor, cell: Cell, values: Recipe) -> None:
@@ -204,10 +214,10 @@ def _shows_all(tensor: torch.Tensor) -> bool:
     return whole and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _contents(tensor: torch.Tensor, cell: Cell) -> Recipe:
+def _contents(tensor: torch.Tensor, cell: Cell, borrow: bool = False) -> Recipe:
     """The whole storage in the tensor's dtype, also after ``view(dtype)`` and ``resize_``."""
     recipe = storage_values(tensor, copy=True) if cell.recipe is None else cell.recipe
-    if cell.lent is not None:
+    if cell.lent is not None and not borrow:
         recipe = Values(cell.lent.copy())
     dtype, size = as_dtype(tensor.dtype), math.prod(recipe.shape)
     if recipe.dtype != dtype:

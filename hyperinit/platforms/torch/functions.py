@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from hyperinit.platforms.torch import cells, internals
 from hyperinit.platforms.torch.arrays import CPU, META
+from hyperinit.platforms.torch.calls import swapped
 from hyperinit.platforms.torch.guards import is_guard
 from hyperinit.platforms.torch.initializers import skipped_recipe
 from hyperinit.platforms.torch.recorder import Recorder
@@ -51,12 +52,24 @@ def _read_value(recorder: Recorder, func: Any, tensor: Tensor, /) -> Any:
     return func(_computed(recorder, tensor))
 
 
+def _format(recorder: Recorder, func: Any, tensor: Tensor, spec: str, /) -> Any:
+    return func(_computed(recorder, tensor) if spec else tensor, spec)
+
+
+def _use_storage(recorder: Recorder, func: Any, tensor: Tensor, /) -> Any:
+    """A tensor that passes for real must be so for code that takes its address, or saves it."""
+    with internals.unrecorded():
+        if (cell := recorder.pending(tensor)) and cell.looks_real:
+            recorder.realize(cell, tensor)
+    return func(tensor)
+
+
 def _use_memory(recorder: Recorder, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     with internals.unrecorded():
         cell = recorder.pending(tensor)
         real = cells.lend(tensor, cell) if cell else tensor
         if not internals.is_wrapper(real):
-            result = func(real, *args, **kwargs)
+            result = func(real, *swapped(args, lambda each: _computed(recorder, each)), **kwargs)
             return tensor if result is real else result
     return func(tensor, *args, **kwargs)
 
@@ -110,8 +123,18 @@ def _convert(recorder: Recorder, func: Any, tensor: Tensor, /, *args: Any, **kwa
         return result
     with internals.unrecorded():
         before, after = recorder.cell(tensor), recorder.cell(result)
-        same = (result.dtype, result.stride()) == (tensor.dtype, tensor.stride())
+        same = result.dtype == tensor.dtype
+        same &= "memory_format" not in kwargs or result.stride() == tensor.stride()
     return tensor if same and before and after and before.home == after.home else result
+
+
+def _type(recorder: Recorder, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch does not accept the name that it gives to the type of a meta tensor."""
+    if args or kwargs:
+        return _convert(recorder, func, tensor, *args, **kwargs)
+    with internals.unrecorded():
+        cell = recorder.pending(tensor)
+        return func(torch.empty(0, dtype=tensor.dtype, device=cell.home) if cell else tensor)
 
 
 def _set_data(recorder: Recorder, func: Any, tensor: Tensor, data: Any, /) -> None:
@@ -145,9 +168,12 @@ def _device(recorder: Recorder, func: Any, tensor: Tensor, /) -> Any:
 
 def _is_meta(recorder: Recorder, func: Any, tensor: Tensor, /) -> Any:
     with internals.unrecorded():
-        if (recipe := skipped_recipe(tensor)) is not None:
-            whole = recorder.whole(tensor)
-            if recorder.deferrable(target := tensor if whole is None else whole):
+        if skipped := skipped_recipe(tensor):
+            (recipe, own_generator), whole = skipped, recorder.whole(tensor)
+            target = tensor if whole is None else whole
+            if own_generator and not recorder.is_parameter(target):
+                return False  # The initialiser runs, and its draws have that generator's values.
+            if recorder.deferrable(target):
                 recorder.write(target, recipe)
                 return True
     return _device(recorder, func, tensor)
@@ -167,9 +193,10 @@ def _deepcopy(recorder: Recorder, func: Any, tensor: Tensor, memo: dict[int, Any
 
 
 _READS = ("item", "tolist", "__bool__", "__complex__", "__float__", "__index__", "__int__")
+_ADDRESSES = ("data_ptr", "share_memory_", "storage", "untyped_storage")
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **{getattr(Tensor, name): _read_value for name in _READS},
-    **dict.fromkeys([Tensor.numpy, Tensor.__array__, Tensor.apply_], _use_memory),
+    **dict.fromkeys([Tensor.numpy, Tensor.__array__, Tensor.apply_, Tensor.map_], _use_memory),
     **dict.fromkeys([torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor], _from_data),
     **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _index),
     **dict.fromkeys([Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as], _convert),
@@ -178,6 +205,9 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(
         [Tensor.device.__get__, Tensor.is_cpu.__get__, Tensor.is_cuda.__get__], _device
     ),
+    **{getattr(Tensor, name): _use_storage for name in _ADDRESSES},
+    Tensor.__format__: _format,
+    Tensor.type: _type,
     Tensor.new: _new,
     Tensor.is_meta.__get__: _is_meta,
     Tensor.__deepcopy__: _deepcopy,

@@ -28,6 +28,7 @@ _INIT = vars(torch.nn.init)
 class _Running(NamedTuple):
     function: Callable[..., Any]
     arguments: dict[str, Any]  # without the tensor
+    generator: torch.Generator | None
 
 
 def _running(names: Collection[str]) -> _Running | None:
@@ -40,7 +41,7 @@ def _running(names: Collection[str]) -> _Running | None:
             arguments = {name: values[name] for name in code.co_varnames[1 : code.co_argcount]}
             if "generator" in arguments:
                 arguments["generator"] = None
-            return _Running(FunctionType(code, _INIT), arguments)
+            return _Running(FunctionType(code, _INIT), arguments, values.get("generator"))
         if frame.f_back is None:
             break
         frame = frame.f_back
@@ -81,12 +82,19 @@ class _Listener:
         return Normal(mean, std)
 
 
-def skipped_recipe(tensor: torch.Tensor) -> Recipe | None:
-    """The recipe of the initialiser that is asking ``tensor.is_meta`` in order to do nothing."""
+def skipped_recipe(tensor: torch.Tensor) -> tuple[Recipe, bool] | None:
+    """The recipe of the initialiser that is asking ``tensor.is_meta`` in order to do nothing.
+
+    With it comes whether the initialiser was given a generator of the model's own.
+    """
     running = _running(_SKIPPED_ON_META)
     if running is None:
         return None
-    (function, arguments), shape, dtype = running, tuple(tensor.shape), tensor.dtype
+    return _recipe(running, tensor), internals.is_own_generator(running.generator)
+
+
+def _recipe(running: _Running, tensor: torch.Tensor) -> Recipe:
+    (function, arguments, _), shape, dtype = running, tuple(tensor.shape), tensor.dtype
     name = function.__name__.rstrip("_")
     if "mean" in arguments:
         bounded = TruncatedNormal(*(float(arguments[key]) for key in ("mean", "std", "a", "b")))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -69,13 +70,21 @@ def device_context(caller: FrameType | None = None) -> TorchFunctionMode | None:
     return found
 
 
+def composite(operator: Any) -> Callable[..., Any] | None:
+    """The implementation of an operator that is only made of others."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+        return functools.partial(operator._op_dk, key)
+    return None
+
+
 def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
-def is_default_generator(generator: torch.Generator) -> bool:
-    """The dispatcher may hand over another Python object for it."""
-    return bool(generator._cdata == torch.default_generator._cdata)
+def is_own_generator(generator: torch.Generator | None) -> bool:
+    """Whether it is not the default one, for which the dispatcher may hand over a new object."""
+    return generator is not None and generator._cdata != torch.default_generator._cdata
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
@@ -93,7 +102,8 @@ def own_children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 
 def is_persistent(module: torch.nn.Module, name: str) -> bool:
-    return name not in vars(module).get("_non_persistent_buffers_set", ())
+    saved = name not in vars(module).get("_non_persistent_buffers_set", ())
+    return name in own_parameters(module) or (saved and name in own_buffers(module))
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -148,6 +158,11 @@ def split_factor(placement: object) -> int | None:
     if isinstance(placement, _StridedShard):
         return int(placement.split_factor)
     return 1 if isinstance(placement, Shard) else None
+
+
+def is_faking() -> bool:
+    """Whether PyTorch is working out shapes on fake tensors, as DTensor and the compiler do."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def is_recording() -> bool:

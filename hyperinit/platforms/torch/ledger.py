@@ -1,8 +1,8 @@
 """Keeps a module's recipes through what happens after its block: casts, copies and sharding.
 
 A storage's cell holds the recipe, but all three make new storages. So each module that was built
-in a block carries a ledger until it is filled. The ledger sits in the place of the method that
-converts the module's tensors, which lets it see casts and ``to_empty``.
+in a block carries a ledger until it is filled. The ledger shadows two of the module's methods,
+which lets it see conversions and new parameters.
 """
 
 from __future__ import annotations
@@ -11,209 +11,164 @@ import copy
 import functools
 import threading
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from hyperinit.core.strided import Geometry
-from hyperinit.platforms.torch import allocated, cells, internals
+from hyperinit.platforms.torch import allocated, cells, entries, internals
 from hyperinit.platforms.torch.arrays import META
-from hyperinit.platforms.torch.cells import Cell
+from hyperinit.platforms.torch.entries import NO_RECIPE, Entry, entry_of, recipe_of
 from hyperinit.platforms.torch.modules import slots
-from hyperinit.plugins import Origin, Recipe, RecipeError, Unknown, cast
+from hyperinit.plugins import Recipe, RecipeError, Unknown, cast
 
-NO_RECIPE = (
-    "has no recipe: it was built on PyTorch's own meta device, or replaced after its block. Build "
-    "it inside hyperinit.init_empty_weights(), or load it from a checkpoint."
-)
-_WRITTEN_OUTSIDE = (
-    "was written outside a block, where that cannot be recorded. Make the write inside "
-    "`with hyperinit.init_empty_weights():`, or after materialize."
-)
-_WRITTEN_LOCALLY = (
-    "was written through its local shard, which depends on the layout. Write to the DTensor "
-    "itself, or after materialize."
-)
-_WHOLE = "_hyperinit_whole"
+_SHADOWED = {internals.CONVERTER: "convert", "register_parameter": "register"}
 
 _ledgers: weakref.WeakSet[Ledger] = weakref.WeakSet()
 _ledgers_lock = threading.Lock()
-
-
-class Session:
-    """Stands for one recording, also after it has ended."""
-
-    open = True
 
 
 class MoveError(RecipeError, NotImplementedError):
     """PyTorch raises the latter for this mistake."""
 
 
-@dataclass
-class Entry:
-    """What one of a module's names held when we last looked."""
-
-    whole: torch.Tensor  # the plain meta tensor, which is kept when an engine replaces it
-    version: int
-    origin: Origin | None = None
-    sharded_version: int = 0
-    memory: tuple[torch.UntypedStorage, Geometry] | None = None  # once filled: where it had been
-
-
 class Ledger:
-    def __init__(self, module: nn.Module, session: Session | None) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self.module = weakref.ref(module)
-        self.session = session
         self.entries: dict[str, Entry] = {}
         with _ledgers_lock:
             _ledgers.add(self)
 
-    @property
-    def recording(self) -> bool:
-        return self.session is not None and self.session.open
-
-    def note(self, name: str, tensor: torch.Tensor) -> None:
-        """Take the tensor as it is now for what the name holds."""
+    def hold(self, name: str, tensor: torch.Tensor) -> Entry | None:
+        """The entry of what a name holds now. A DTensor keeps that of the tensor it replaced."""
         entry = self.entries.get(name)
         if entry and entry.whole is tensor:
-            entry.version = internals.version_of(tensor)
-        elif entry and internals.is_dtensor(tensor):
-            entry.version = internals.version_of(entry.whole)
-            entry.sharded_version = internals.version_of(tensor)
-        elif tensor.is_meta and cells.has_storage(tensor):
-            origin = entry.origin if entry else None
-            self.entries[name] = Entry(tensor, internals.version_of(tensor), origin)
+            return entry
+        if internals.is_dtensor(tensor) and tensor.is_meta:
+            if entry is None or not entry.whole.is_meta:
+                unknown = Unknown(tensor.shape, tensor.dtype, NO_RECIPE)
+                entry = entries.new_entry(unknown, tensor.dtype, None)
+            elif entry.whole.dtype != tensor.dtype:
+                recipe = cast(recipe_of(entry.whole), tensor.dtype)
+                entry = entries.new_entry(recipe, tensor.dtype, entry)
+            entries.link(tensor, entry.whole)
+        elif cells.has_storage(tensor) and (tensor.is_meta or not isinstance(tensor, nn.Parameter)):
+            entries.notice_missed_writes(entry and cells.cell_of(entry.whole))
+            entry = entry_of(tensor, like=None if isinstance(tensor, nn.Parameter) else entry)
+        else:
+            return None
+        self.entries[name] = entry
+        return entry
 
     def recipe(self, name: str, tensor: torch.Tensor) -> Recipe:
         """The recipe of the meta tensor that a name holds."""
-        entry = self.entries.get(name)
-        sharded = internals.is_dtensor(tensor)
-        if entry is None or not (sharded or tensor is entry.whole):
-            return recipe_of(tensor)
-        if not self.recording and (
-            internals.version_of(entry.whole) > entry.version
-            or (sharded and internals.version_of(tensor) > entry.sharded_version)
-        ):
-            return Unknown(tensor.shape, tensor.dtype, _WRITTEN_OUTSIDE)
-        return cast(recipe_of(entry.whole), tensor.dtype) if sharded else recipe_of(tensor)
+        entry = self.hold(name, tensor)
+        return recipe_of(entry.whole if entry else tensor)
 
-    def update(self) -> None:
-        """Catch up with the module. A write that we missed takes the place of the recipe."""
-        if (module := self.module()) is None:
-            return
-        for name, tensor, _ in slots(module):
-            if not tensor.is_meta:
-                continue
-            recipe, entry = self.recipe(name, tensor), self.entries.get(name)
-            if entry and isinstance(recipe, Unknown) and recipe.reason is _WRITTEN_OUTSIDE:
-                _spoil(entry.whole, _WRITTEN_OUTSIDE)
-            self.note(name, tensor)
-            if entry and internals.is_dtensor(tensor):
-                setattr(internals.local_tensor(tensor).untyped_storage(), _WHOLE, entry.whole)
+    def register(self, original: Callable[..., None], name: str, param: Any) -> None:
+        original(name, param)
+        if param is not None and not nn.parameter.is_lazy(param):
+            with internals.unrecorded():
+                self.hold(name, param)
 
-    def __call__(self, convert: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+    def convert(self, original: Callable[..., Any], fn: Any, *args: Any, **kwargs: Any) -> Any:
         """Convert the module's tensors as its class does, and carry the recipes over."""
-        if (module := self.module()) is None:
-            raise RecipeError("A deferred module was copied shallowly. Use copy.deepcopy.")
-        original = functools.partial(getattr(type(module), internals.CONVERTER), module, convert)
+        module = self.module()
         with internals.unrecorded():
-            self.update()
-            before = {name: tensor for name, tensor, kind in slots(module) if kind != "attribute"}
-            recipes = {name: recipe_of(t) for name, t in before.items() if cells.cell_of(t)}
+            before = {name: tensor for name, tensor, _ in slots(module, loose=False)}
+            recipes = {name: self.recipe(name, t) for name, t in before.items() if t.is_meta}
+            garbage = {name for name, t in before.items() if allocated.is_untouched(t)}
         if internals.is_recording() and not any(map(internals.is_dtensor, before.values())):
-            return original(*args, **kwargs)
+            return original(fn, *args, **kwargs)
         with internals.without_dispatch_modes():
-            allocates = _allocates(convert, module, any(t.is_meta for t in before.values()))
-            result = original(*args, **kwargs)
+            allocates = _allocates(fn, module, deferred=bool(recipes))
+            result = original(fn, *args, **kwargs)
         with internals.unrecorded():
-            for name, tensor, kind in slots(module):
-                if allocates and kind != "attribute":
+            for name, tensor, _ in slots(module, loose=False):
+                if allocates or name in garbage:
                     allocated.mark(tensor)
-                elif tensor.is_meta and name in recipes and cells.cell_of(tensor) is None:
-                    _give(tensor, cast(recipes[name], tensor.dtype))
-                self.note(name, tensor)
+                    continue
+                if tensor.is_meta and cells.has_storage(tensor) and not cells.cell_of(tensor):
+                    unknown = Unknown(tensor.shape, tensor.dtype, NO_RECIPE)
+                    cell = entries.give(tensor, cast(recipes.get(name, unknown), tensor.dtype))
+                    if (entry := self.entries.get(name)) and entry.whole is tensor:
+                        cell.entries.append(weakref.ref(entry))
+                self.hold(name, tensor)
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Ledger:
         module = self.module()
-        twin = Ledger(memo.get(id(module), module), self.session)
-        with internals.unrecorded():
-            self.update()
-        for name, entry in self.entries.items():
-            if not (entry.whole.is_meta and entry.whole.is_leaf):
-                continue
-            whole = copy.deepcopy(entry.whole, memo)
+        twin = Ledger(memo.get(id(module), module))
+        for name, tensor, _ in slots(module) if module is not None else ():
             with internals.unrecorded():
-                if cells.cell_of(whole) is None:
-                    _give(whole, recipe_of(entry.whole))
-                twin.entries[name] = replace(
-                    entry, whole=whole, version=internals.version_of(whole)
-                )
+                garbage = allocated.is_untouched(tensor)
+                entry = self.hold(name, tensor)
+            if garbage:
+                allocated.mark(copy.deepcopy(tensor, memo))
+            elif entry and entry.whole.is_leaf:
+                twin.entries[name] = _copied(entry, memo)
         return twin
 
+
+def _copied(entry: Entry, memo: dict[int, Any]) -> Entry:
+    whole = copy.deepcopy(entry.whole, memo)
+    with internals.unrecorded():
+        if whole.is_meta and cells.cell_of(whole) is None:
+            entries.give(whole, recipe_of(entry.whole))
+        twin = entry_of(whole, like=entry)
+    root = memo.get(id(entry.root())) if entry.root else None
+    twin.root = None if root is None else weakref.ref(root)
+    return twin
+
+
+class _Shadow:
+    """Stands in a module's dictionary for one of its methods."""
+
+    def __init__(self, ledger: Ledger, method: str) -> None:
+        self.ledger, self.method = ledger, method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        function, arguments = self.__reduce__()
+        return getattr(self.ledger, _SHADOWED[self.method])(function(*arguments), *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Shadow:
+        return _Shadow(copy.deepcopy(self.ledger, memo), self.method)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """Recipes do not pickle: an unpickled model is an ordinary one on the meta device."""
-        module = self.module()
-        return functools.partial, (getattr(type(module), internals.CONVERTER), module)
+        """The class's own method: recipes do not pickle, so the result is a plain meta model."""
+        if (module := self.ledger.module()) is None:
+            raise RecipeError("A deferred module was copied shallowly. Use copy.deepcopy.")
+        return functools.partial, (getattr(type(module), self.method), module)
 
 
 def ledger_of(module: nn.Module) -> Ledger | None:
-    found = vars(module).get(internals.CONVERTER)
-    return found if isinstance(found, Ledger) else None
+    shadow = vars(module).get(internals.CONVERTER)
+    return shadow.ledger if isinstance(shadow, _Shadow) else None
 
 
-def open_ledger(module: nn.Module, session: Session) -> Ledger:
+def open_ledger(module: nn.Module) -> Ledger:
     ledger = ledger_of(module)
     if ledger is None or ledger.module() is not module:
-        ledger = vars(module)[internals.CONVERTER] = Ledger(module, session)
-    elif not ledger.recording:
-        ledger.update()
-        ledger.session = session
+        ledger = Ledger(module)
+        vars(module).update({method: _Shadow(ledger, method) for method in _SHADOWED})
     return ledger
 
 
-def close_ledger(module: nn.Module) -> Ledger:
-    ledger: Ledger = vars(module).pop(internals.CONVERTER)
-    return ledger
+def close_ledger(module: nn.Module) -> None:
+    for method in _SHADOWED:
+        del vars(module)[method]
 
 
-def reopen_all(session: Session) -> list[Ledger]:
-    """A block sees tensors, not their modules, so it has to reopen every model's ledgers."""
+def sharded_tensors() -> Iterator[tuple[torch.Tensor, Entry]]:
+    """Link every deferred DTensor. A block sees tensors, and cannot tell which module has one."""
     with _ledgers_lock:
-        ledgers = [each for each in _ledgers if each.session is session or not each.recording]
+        ledgers = list(_ledgers)
     for ledger in ledgers:
-        ledger.update()
-        ledger.session = session
-    return ledgers
-
-
-def recipe_of(tensor: torch.Tensor) -> Recipe:
-    cell = cells.cell_of(tensor)
-    if cell is None or cell.recipe is None:
-        return Unknown(tensor.shape, tensor.dtype, NO_RECIPE)
-    return cells.read(tensor, cell)
-
-
-def whole_of(local: torch.Tensor) -> torch.Tensor | None:
-    return getattr(local.untyped_storage(), _WHOLE, None)
-
-
-def note_local_write(tensor: torch.Tensor) -> None:
-    if (whole := whole_of(tensor)) is not None:
-        _spoil(whole, _WRITTEN_LOCALLY)
-
-
-def _give(tensor: torch.Tensor, recipe: Recipe) -> None:
-    cells.start(tensor, Cell(recipe, parameter=isinstance(tensor, nn.Parameter), kept=True))
-
-
-def _spoil(tensor: torch.Tensor, reason: str) -> None:
-    if cell := cells.cell_of(tensor):
-        cells.write(tensor, cell, Unknown(tensor.shape, tensor.dtype, reason))
+        module = ledger.module()
+        for name, tensor, _ in slots(module, loose=False) if module is not None else ():
+            if internals.is_dtensor(tensor) and (entry := ledger.hold(name, tensor)):
+                yield tensor, entry
 
 
 def _allocates(convert: Callable[..., torch.Tensor], module: nn.Module, deferred: bool) -> bool:

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from hyperinit.core.errors import warn
-from hyperinit.platforms.torch import cells, internals, ledger
+from hyperinit.core.generators import OtherGenerators
+from hyperinit.platforms.torch import cells, entries, internals, ledger
 from hyperinit.platforms.torch.arrays import CPU
 from hyperinit.platforms.torch.calls import Call, swapped, tensors_in
 from hyperinit.platforms.torch.cells import Cell
-from hyperinit.platforms.torch.generators import OtherGenerators
 from hyperinit.platforms.torch.replay import replayed, results_of
 from hyperinit.platforms.torch.shapes import infer
 from hyperinit.platforms.torch.writes import fills_or_copies, portable_recipe
@@ -36,39 +36,48 @@ class Recorder(internals.DispatchMode):
         super().__init__()
         self.defers = defers  # False while an inner block asks for real tensors
         self.cells: weakref.WeakSet[Cell] = weakref.WeakSet()
-        self.reopened: list[ledger.Ledger] | None = None
-        self.token = ledger.Session()
+        self.sharded: list[tuple[torch.Tensor, entries.Entry]] = []
+        self.session = cells.Session(open=True)
         self.other_generators = OtherGenerators()
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with internals.without_torch_functions():
+            if internals.is_faking():
+                return func(*args, **(kwargs or {}))
+            if torch.is_inference_mode_enabled() and (composite := internals.composite(func)):
+                with self.on_this_thread():  # Without autograd, nothing has taken it apart yet.
+                    return composite(*args, **(kwargs or {}))
             call = Call(func, args, kwargs or {})
             if any(map(internals.is_wrapper, call.tensors)):
                 return self._on_wrappers(call)
             return self._on_plain(call)
 
     def cell(self, tensor: torch.Tensor) -> Cell | None:
-        """The cell of a deferred tensor, or of a real one that was made in this recording."""
+        """The cell of a deferred tensor, or of a real one that this recording may yet defer."""
         cell = cells.cell_of(tensor)
-        if cell is not None and cell.recording is self.token:
+        if cell is not None and cell.session is self.session:
             return cell
-        if not tensor.is_meta or not cells.has_storage(tensor):
+        if cell is None and tensor.is_meta and cells.has_storage(tensor):
+            unknown = Unknown((cells.capacity(tensor),), tensor.dtype, entries.NO_RECIPE)
+            cells.attach(tensor, cell := Cell(unknown, derived=True))
+            entries.watch(tensor)  # It may be the local tensor of a DTensor.
+        if cell is None or not (tensor.is_meta or entries.entries_of(cell)):
             return None
-        if self.reopened is None:
-            self.reopen()
-        if (cell := cells.cell_of(tensor)) is None:
-            unknown = Unknown((cells.capacity(tensor),), tensor.dtype, ledger.NO_RECIPE)
-            cell = Cell(unknown, derived=True)
-            cells.attach(tensor, cell)
-        cell.recording = self.token
+        entries.notice_missed_writes(cell)  # It is from an earlier block, and now is ours.
+        cell.session = self.session
+        self.cells.add(cell)
         return cell
 
     def pending(self, tensor: torch.Tensor) -> Cell | None:
         """The cell of a tensor whose values are a recipe."""
         cell = self.cell(tensor)
         return cell if cell is not None and cell.recipe is not None else None
+
+    def is_parameter(self, tensor: torch.Tensor) -> bool:
+        cell = self.cell(tensor)
+        return isinstance(tensor, torch.nn.Parameter) or bool(cell and cell.parameter)
 
     def deferrable(self, tensor: torch.Tensor) -> bool:
         """Real memory cannot wait if it is older than the block, or if NumPy shares it."""
@@ -77,17 +86,15 @@ class Recorder(internals.DispatchMode):
             cell.recipe is not None or tensor.untyped_storage().resizable()
         )
 
-    def reopen(self) -> None:
-        """The block has met a tensor of an earlier one, and may write to it."""
-        self.reopened = ledger.reopen_all(self.token)
-
     def whole(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The plain, global tensor that a deferred DTensor was made from."""
         if not (internals.is_dtensor(tensor) and tensor.is_meta):
             return None
-        if ledger.whole_of(internals.local_tensor(tensor)) is None:
-            self.reopen()
-        return ledger.whole_of(internals.local_tensor(tensor))
+        link = entries.link_of(tensor)
+        if not self.sharded or link is None or link.whole is None:
+            self.sharded = list(ledger.sharded_tensors())
+            link = entries.link_of(tensor)
+        return link.whole if link else None
 
     def read(self, tensor: torch.Tensor) -> Recipe:
         cell = self.pending(tensor)
@@ -98,11 +105,11 @@ class Recorder(internals.DispatchMode):
         assert cell is not None
         cells.write(tensor, cell, recipe)
         cell.derived = derived or (cell.derived and cell.recipe is not recipe)
-        ledger.note_local_write(tensor)
+        entries.notice_local_write(tensor)
 
     def add(self, tensor: torch.Tensor, recipe: Recipe | None, home: torch.device) -> Cell:
         """Start a cell for a new tensor: a meta one with a recipe, or a real one without."""
-        cell = Cell(recipe, home, self.token, handles=[weakref.ref(tensor)])
+        cell = Cell(recipe, home, self.session, handles=[weakref.ref(tensor)])
         cells.start(tensor, cell)
         self.cells.add(cell)
         return cell
@@ -123,7 +130,7 @@ class Recorder(internals.DispatchMode):
         if old is None and not tensor.is_meta:
             return cells.compute(data, cell) if cell and cell.recipe else data
         if tensor.is_meta != data.is_meta:
-            cell = cell or Cell(None, data.device, self.token)
+            cell = cell or Cell(None, data.device, self.session)
             cell.recipe = cell.recipe or cells.storage_values(data, copy=True)
             data = cells.stand_in(data, cell, tensor.device)
             self.cells.add(cell)
@@ -134,8 +141,12 @@ class Recorder(internals.DispatchMode):
 
     def defer(self, tensor: torch.Tensor) -> Cell:
         """Make a tensor meta, with those of this block that share its memory."""
-        cell = self.cell(tensor) or Cell(None, tensor.device, self.token)
-        cell.recipe = cell.recipe or cells.storage_values(tensor, copy=False)
+        shared = not self.deferrable(tensor)
+        cell = self.cell(tensor) or Cell(None, tensor.device, self.session)
+        if cell.recipe is None:
+            cell.recipe = values = cells.storage_values(tensor, copy=False)
+            cell.lent = values.array if shared else None
+            self.cells.add(cell)
         cells.make_meta(cell, tensor)
         return cell
 
@@ -143,8 +154,12 @@ class Recorder(internals.DispatchMode):
         """Make a storage's tensors meta if they must wait, and else real."""
         if cell.waits:
             cells.make_meta(cell, *tensors)
-        elif cell.recipe is not None and (real := cells.make_real(cell, *tensors)):
-            self.add(real[0], None, cell.home)
+        else:
+            self.realize(cell, *tensors)
+
+    def realize(self, cell: Cell, *tensors: torch.Tensor) -> None:
+        if cell.recipe is not None and (real := cells.make_real(cell, *tensors)):
+            self.add(real[0], None, cell.home).entries = cell.entries
             self.follow(real[1:])
 
     def follow(self, result: Any) -> Any:
@@ -202,7 +217,7 @@ class Recorder(internals.DispatchMode):
             return True
         if not all(map(cells.has_storage, call.tensors)):
             return True
-        if _has_own_generator(call) and not self._writes_parameter(call):
+        if call.has_own_generator and not any(map(self.is_parameter, call.written)):
             return True  # A fixed random table, say, which checkpoints do not hold.
         if real := [tensor for tensor in call.written if not self.pending(tensor)]:
             return not (self._waits(call) and all(map(self.deferrable, real)))
@@ -219,12 +234,6 @@ class Recorder(internals.DispatchMode):
             return False
         older = not all(map(self.cell, call.read))
         return older or (fills_or_copies(call) and not any(map(_is_expanded, call.read)))
-
-    def _writes_parameter(self, call: Call) -> bool:
-        return any(
-            isinstance(tensor, torch.nn.Parameter) or ((c := self.cell(tensor)) and c.parameter)
-            for tensor in call.written
-        )
 
     def _record(self, call: Call, results: list[torch.Tensor]) -> bool:
         """Give the results their recipes, unless they are better computed now."""
@@ -279,7 +288,7 @@ class Recorder(internals.DispatchMode):
         for ours, theirs in zip(call.written, actual.written, strict=True):
             if ours is not theirs:
                 self.write(ours.resize_(theirs.shape), cells.snapshot(theirs))
-        if call.op.is_random and not _has_own_generator(call) and self._makes_new_values(call):
+        if call.op.is_random and not call.has_own_generator and self._makes_new_values(call):
             why = "wrote to memory that NumPy shares" if call.written else "cannot be deferred"
             warn(
                 f"{call.op.name} {why}, so it drew from PyTorch's generator now, and "
@@ -291,10 +300,6 @@ class Recorder(internals.DispatchMode):
     def _makes_new_values(self, call: Call) -> bool:
         """Whether it fills a tensor of this block, and not of a model that was real before."""
         return any(map(self.cell, call.written)) if call.written else self.defers()
-
-
-def _has_own_generator(call: Call) -> bool:
-    return call["generator"] is not None and not internals.is_default_generator(call["generator"])
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:

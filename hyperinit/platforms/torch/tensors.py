@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from hyperinit.platforms.torch import allocated, cells, internals
+from hyperinit.platforms.torch.aliases import share_memory
+from hyperinit.platforms.torch.entries import Entry, entry_of, recipe_of
 from hyperinit.platforms.torch.layouts import spec_of
-from hyperinit.platforms.torch.ledger import Entry, close_ledger, ledger_of, recipe_of
+from hyperinit.platforms.torch.ledger import close_ledger, ledger_of
 from hyperinit.platforms.torch.modules import Place, Slot, places, slots
 from hyperinit.plugins import Recipe, TensorInfo, Unknown, UsageError
 
@@ -39,40 +41,30 @@ def reshard(model: nn.Module) -> None:
 def describe(model: nn.Module) -> Iterator[TensorInfo]:
     found = [(place, slot) for place in places(model) for slot in slots(place.module)]
     registered = {id(slot.tensor) for _, slot in found if slot.kind != "attribute"}
-    # By tensor, not by name: one that was tied or moved after its block keeps its own entry.
-    entries = {
-        id(entry.whole): entry
-        for place, _ in found
-        if (ledger := ledger_of(place.module))
-        for entry in ledger.entries.values()
-    }
     for place, slot in found:
         tensor = slot.tensor
         if slot.kind == "attribute" and (id(tensor) in registered or not cells.cell_of(tensor)):
             continue
         if not (internals.is_dtensor(tensor) and tensor.device_mesh.get_coordinate() is None):
-            yield _info(place, slot, entries.get(id(tensor)))
+            yield _info(place, slot)
 
 
-def _info(place: Place, slot: Slot, entry: Entry | None) -> TensorInfo:
+def _info(place: Place, slot: Slot) -> TensorInfo:
     module, tensor, name = place.module, slot.tensor, place.prefix + slot.name
     layer = next((_LAYERS[kind] for kind in type(module).__mro__ if kind in _LAYERS), None)
-    ledger = ledger_of(module)
+    entry = _entry(module, slot)
     info = TensorInfo(
         name=name,
         tensor=tensor,
         spec=spec_of(tensor, name),
         kind=slot.kind,
-        persistent=slot.kind != "attribute" and internals.is_persistent(module, slot.name),
+        persistent=internals.is_persistent(module, slot.name),
         role=layer and f"{layer}.{_PARTS.get(slot.name, slot.name)}",
         aliases=[place.raw_prefix + slot.name] if place.raw_prefix != place.prefix else (),
     )
-    if entry is None and ledger:
-        entry = ledger.entries.get(slot.name)
-    if entry:
-        info.holder, info.origin = entry, entry.origin
+    info.holder, info.origin = (module, slot.name, entry), entry.origin if entry else None
     if tensor.is_meta:
-        info.recipe = ledger.recipe(slot.name, tensor) if ledger else recipe_of(tensor)
+        info.recipe = recipe_of(entry.whole if entry else tensor)
     else:
         info.device, info.recipe = str(tensor.device), _garbage(tensor)
     if info.spec.mesh:
@@ -80,6 +72,15 @@ def _info(place: Place, slot: Slot, entry: Entry | None) -> TensorInfo:
         info.device = info.device or tensor.device_mesh.device_type
         _check_local_shape(info, info.rank)
     return info
+
+
+def _entry(module: nn.Module, slot: Slot) -> Entry | None:
+    ledger = ledger_of(module)
+    if not slot.tensor.is_meta:  # An interrupted call has filled it, and it may own a shared draw.
+        return ledger.entries.get(slot.name) if ledger else None
+    if ledger:
+        return ledger.hold(slot.name, slot.tensor)
+    return entry_of(slot.tensor) if cells.has_storage(slot.tensor) else None
 
 
 def _garbage(tensor: torch.Tensor) -> Recipe | None:
@@ -107,33 +108,23 @@ def install(info: TensorInfo, values: torch.Tensor) -> None:
             f"Tensor {info.name!r} is a {type(tensor).__name__} with no plain storage, so it "
             "cannot be filled. Convert the model after materialize or load."
         )
-    if info.holder and tensor.is_meta:
-        info.holder.memory = tensor.untyped_storage(), cells.geometry_of(tensor)
+    module, name, entry = info.holder
+    if entry and tensor.is_meta:
+        entry.memory = tensor.untyped_storage(), cells.geometry_of(tensor)
     internals.become(tensor, cells.with_strides(values, tensor))
+    if isinstance(module, torch.jit.ScriptModule):  # It holds the tensor in C++, not its object.
+        setattr(module, name, tensor)
 
 
 def finish(model: nn.Module) -> None:
     """Leave no trace in a model that is whole, and let views share their memory again."""
-    modules = [module for module in model.modules() if ledger_of(module)]
-    if any(slot.tensor.is_meta for module in modules for slot in slots(module, loose=False)):
+    kept = [(place, ledger) for place in places(model) if (ledger := ledger_of(place.module))]
+    if any(slot.tensor.is_meta for place, _ in kept for slot in slots(place.module, loose=False)):
         return
-    sharing: dict[int, list[Entry]] = {}
-    for module in modules:
-        for entry in close_ledger(module).entries.values():
-            if entry.memory and tuple(entry.whole.shape) == entry.memory[1].shape:
-                sharing.setdefault(id(entry.memory[0]), []).append(entry)
-    for entries in sharing.values():
-        if len(entries) > 1:
-            _share_memory(entries)
-
-
-def _share_memory(entries: list[Entry]) -> None:
-    views = [(entry.whole, *entry.memory) for entry in entries if entry.memory]
-    for base, storage, geometry in views:
-        if base.is_contiguous() and geometry.is_all_of((storage.nbytes() // base.element_size(),)):
-            for tensor, _, (shape, strides, offset) in views:
-                if tensor is not base and tensor.dtype == base.dtype:
-                    tensor.data = base.data.as_strided(
-                        shape, strides, base.storage_offset() + offset
-                    )
-            return
+    share_memory(
+        (prefix + name, entry, internals.is_persistent(module, name))
+        for (module, prefix, _), ledger in kept
+        for name, entry in ledger.entries.items()
+    )
+    for module in {id(place.module): place.module for place, _ in kept}.values():
+        close_ledger(module)

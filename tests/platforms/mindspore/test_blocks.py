@@ -152,7 +152,7 @@ def test_parameters_from_plain_values(value):
 
 
 def test_values_from_numpys_generator_are_kept_with_a_warning():
-    with pytest.warns(hyperinit.HyperinitWarning, match="numpy.random"), deferring():  # noqa: PT031
+    with pytest.warns(hyperinit.HyperinitWarning, match="NumPy's generator"), deferring():  # noqa: PT031
         values = np.random.rand(3, 2)
         cell = holding(weight=Parameter(Tensor(values)))
     assert_same(materialized(cell)["weight"], values)

@@ -127,6 +127,17 @@ def writes_to_sharded_tensors():
     assert_gathers_to(materialize(at_once, seed=0), reference)
 
 
+def a_tie_after_the_block_that_the_engine_breaks():
+    def build():
+        with init_empty_weights():
+            model = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8))
+        model[0].weight = model[1].weight
+        return model
+
+    model = parallelize_module(build(), mesh_of(tp=4), {"1": ColwiseParallel()})
+    assert_gathers_to(materialize(model, seed=0), materialize(build(), seed=0))
+
+
 def uneven_and_empty_shards():
     @init_empty_weights()
     def build():
@@ -164,6 +175,13 @@ def mistakes_are_refused():
     with pytest.raises(
         HyperinitError, match=r"(?s)embed_tokens.*local shard.*norm.*outside a block"
     ):
+        materialize(model, seed=0)
+    with init_empty_weights(), torch.no_grad():
+        model = shard(llama(), mesh)
+        model.lm_head.weight.to_local().zero_()
+        with pytest.raises(HyperinitError, match="no parameter"):
+            nn.ParameterList([distribute_tensor(torch.ones(3), mesh, [Shard(0)])])
+    with pytest.raises(HyperinitError, match="local shard"):
         materialize(model, seed=0)
     with pytest.raises(HyperinitError, match="allocated by to_empty"):
         materialize(shard(llama(), mesh).to_empty(device="cpu"), seed=0)
@@ -207,6 +225,7 @@ CHECKS = {
         tensor_parallel,
         fsdp_over_tensor_parallel,
         writes_to_sharded_tensors,
+        a_tie_after_the_block_that_the_engine_breaks,
         uneven_and_empty_shards,
         layouts_are_read,
     ],

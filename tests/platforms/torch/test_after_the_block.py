@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from hyperinit import HyperinitError, HyperinitWarning, init_empty_weights, materialize
+from hyperinit import HyperinitError, HyperinitWarning, init_empty_weights, load, materialize
 
 
 @init_empty_weights(include_buffers=True, backend="torch")
@@ -53,6 +53,60 @@ def test_a_later_block_draws_as_the_first_would_have():
     assert_equal(filled(later)["2.weight"], filled(at_once)["2.weight"])
 
 
+def tie(model):
+    model[2].weight = model[0].weight
+
+
+@pytest.mark.parametrize("change", [tie, lambda model: model[0].reset_parameters()])
+def test_a_later_block_decides_who_owns_a_draw(change):
+    def build():
+        with init_empty_weights(backend="torch"):
+            layer = nn.Linear(4, 4)
+            model = nn.Sequential(layer, nn.Linear(4, 4), copy.deepcopy(layer))
+        with init_empty_weights(backend="torch"):
+            change(model)
+        return model
+
+    stage = build()
+    stage[0] = nn.Identity()
+    assert_equal(filled(stage)["2.weight"], filled(build())["2.weight"])
+
+
+def test_a_later_block_adds_a_parameter_and_draws_into_a_real_buffer():
+    def change(model):
+        model.extra = nn.Parameter(torch.empty(4))
+        nn.init.normal_(model.extra)
+        model.running_mean.normal_()
+        return model
+
+    with init_empty_weights(backend="torch"):
+        at_once, later = change(nn.BatchNorm1d(4)), nn.BatchNorm1d(4)
+    with init_empty_weights(backend="torch"):
+        change(later)
+    assert_equal(filled(later), filled(at_once))
+
+
+def test_views_of_loaded_weights_follow_them():
+    def build():
+        model = nn.utils.spectral_norm(nn.Linear(4, 4))
+        model.fused = torch.randn(4, 4)
+        model.q, model.k = map(nn.Parameter, model.fused.chunk(2))
+        return model
+
+    plain, model = build(), init_empty_weights(backend="torch")(build)()
+    load(model, plain.state_dict())
+    assert_equal(model.state_dict(), plain.state_dict())
+    assert_equal((model.fused, model.weight), (plain.fused, plain.weight))
+
+
+def test_views_that_are_loaded_with_different_values_part():
+    with init_empty_weights(backend="torch"):
+        model = nn.ParameterList(map(nn.Parameter, [torch.randn(4)] * 2))
+    with pytest.warns(HyperinitWarning, match="no longer share"):
+        load(model, {"1": torch.ones(4)}, missing="init", seed=0)
+    assert_equal(model[1], torch.ones(4))
+
+
 def test_a_tie_made_after_the_block():
     model = network()
     model[2].weight = model[0].weight
@@ -74,16 +128,19 @@ def test_parameters_that_share_memory_still_do():
     [
         (lambda m: nn.init.zeros_(m[2].weight), "written outside a block"),
         (lambda m: m[2].weight.detach()[0].mul_(2), "written outside a block"),
+        (lambda m: (tie(m), nn.init.zeros_(m[2].weight)), "written outside a block"),
         (lambda m: setattr(m[2].weight, "data", m[2].weight.data * 2), "no recipe"),
         (lambda m: setattr(m[2], "weight", nn.Parameter(m[2].weight * 2)), "no recipe"),
         (lambda m: m[2].to_empty(device="cpu").bias.data.zero_(), "allocated by to_empty"),
     ],
 )
-@pytest.mark.parametrize("then", [lambda m: m, lambda m: m.float()], ids=["at once", "cast"])
+@pytest.mark.parametrize(
+    "then", [lambda m: m, nn.Module.half, copy.deepcopy], ids=["at once", "cast", "copied"]
+)
 def test_what_was_not_recorded_is_refused(spoil, message, then):
     model = network()
     spoil(model)
-    with pytest.raises(HyperinitError, match=rf"Tensor '2\.weight' [^\n]*{message}"):
+    with pytest.raises(HyperinitError, match=rf"Tensor '[02]\.weight' [^\n]*{message}"):
         materialize(then(model), seed=0)
     assert model[0].weight.is_meta
 

@@ -47,8 +47,8 @@ def test_the_device_context_is_found():
 
 
 def test_the_default_generator_is_recognised():
-    assert internals.is_default_generator(torch.default_generator)
-    assert not internals.is_default_generator(torch.Generator())
+    assert not internals.is_own_generator(torch.default_generator)
+    assert internals.is_own_generator(torch.Generator())
 
 
 def test_the_names_of_wrapped_children():

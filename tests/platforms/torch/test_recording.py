@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from hyperinit import (
+    HyperinitError,
     HyperinitWarning,
     Mesh,
     Shard,
@@ -23,7 +25,7 @@ from hyperinit import (
 )
 from hyperinit.core.recipes import is_portable
 from hyperinit.platforms.torch import recorder
-from hyperinit.platforms.torch.ledger import recipe_of
+from hyperinit.platforms.torch.entries import recipe_of
 
 
 class Holder(nn.Module):
@@ -100,6 +102,12 @@ DETERMINISTIC = {
         lambda: (t := torch.ones(3)).add_(not t.is_meta).add_(t.device.type == "cpu"),
         None,
     ),
+    "slice to the cpu": (grid, lambda w: w.data[:, :2].cpu().type(w.type()).zero_()),
+    "map_": (grid, lambda w: w.data.map_(torch.ones(4, 6), max)),
+    "pickled": (lambda: pickle.loads(pickle.dumps(torch.ones(3))), None),
+    "float8": (lambda: torch.full((3,), 1000.0).to(torch.float8_e4m3fn).float(), None),
+    "out of a ufunc": (grid, lambda w: torch.exp(grid(), out=w.data)),
+    "seeded table": (lambda: nn.init.trunc_normal_(grid(), generator=torch.Generator()), None),
     "its device": (grid, lambda w: w.add_(torch.tensor([1.0] * 6, device=w.device))),
     "new_tensor": (grid, lambda w: w.add_(w.new_tensor([1] * 6) + w.new([2] * 6))),
     "list of tensors": (lambda: torch.tensor([torch.ones(()) * 2, torch.zeros(())]), None),
@@ -257,6 +265,43 @@ def test_a_new_parameter_on_older_memory_is_deferred():
     table = grid()
     assert torch.equal(deferred(nn.Embedding.from_pretrained, table).weight, grid())
     assert torch.equal(table, grid())
+    with init_empty_weights(backend="torch"):
+        duplicate = copy.deepcopy(nn.Embedding.from_pretrained(table))
+    table.zero_()
+    assert torch.equal(materialize(duplicate).weight, grid())
+
+
+def test_inference_mode():
+    def build():
+        model = nn.BatchNorm1d(6).to(torch.float64)
+        model(grid().double())
+        return model
+
+    with torch.inference_mode():
+        torch.testing.assert_close(deferred(build).state_dict(), build().state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_layer():
+    model = deferred(lambda: nn.Sequential(torch.jit.script(nn.Linear(2, 2))))
+    assert torch.equal(
+        model(torch.zeros(2)), deferred(lambda: nn.Sequential(nn.Linear(2, 2)))[0].bias
+    )
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Holder(lambda: torch.empty(2, 4, 4), lambda w: [each.normal_() for each in w]),
+        lambda: Holder(lambda: torch.cat([torch.randn(4, 4), torch.rand(4, 4)])),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4, False), dim=1),
+    ],
+    ids=["experts", "heads", "a norm of the shard"],
+)
+def test_local_code_without_a_known_global_form_is_refused(build):
+    rule = "w" if isinstance(build(), Holder) else "*original1"
+    with pytest.raises(HyperinitError, match="global form is unknown"):
+        deferred(build, plan=ShardPlan(Mesh(tp=2), {rule: Shard(0)}, rank=1, local=True))
 
 
 def test_a_real_model_is_left_alone():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +12,11 @@ from hyperinit.core.errors import warn
 
 class OtherGenerators:
     def __init__(self) -> None:
-        self._states = _states()
+        self._states = generator_states()
 
     def warn_if_used(self) -> None:
         """Call this when data becomes a tensor. It warns once for each generator."""
-        for name, state in _states().items():
+        for name, state in generator_states().items():
             if self._states.get(name, state) != state:
                 del self._states[name]
                 warn(
@@ -25,8 +26,9 @@ class OtherGenerators:
                 )
 
 
-def _states() -> dict[str, object]:
-    state = np.random.get_state(legacy=False)["state"]
+def generator_states() -> dict[str, object]:
+    """Something that changes whenever one of the generators is used."""
+    state: Any = np.random.get_state(legacy=False)["state"]
     return {
         "NumPy": [np.asarray(each).tobytes() for each in state.values()],
         "Python": random.getstate(),
