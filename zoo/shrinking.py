@@ -16,9 +16,9 @@ _FEW = re.compile(r"heads?$|experts$|num_(codebooks|quantizers|code_groups)")
 _SIZE = re.compile(
     r"hidden|dim|intermediate|channel|width|embd|embed|d_(model|ff|kv|inner|head|ssm|proj)|rank"
     r"|ffn|inner|mlp|dff|(feature|head|state|projection|proj|fusion|codebook)_size|filters"
-    r"|features|vocab|position|n_ctx|max_.*len|buckets|_size$"
+    r"|features|vocab|position|n_ctx|max_.*len|buckets|latents|_size$"
 )
-_PLENTY, _MOST = 1_000_000, 25_000_000  # elements
+_PLENTY, _MOST = 1_000_000, 40_000_000  # elements
 _FIRST_WIDTH = re.compile(r"num_filters|encoder_hidden_size|embed_dim|embeds_hidden_size")
 _TOKEN = re.compile(r"(token_ids?|_idx|_index)$")
 
@@ -51,7 +51,10 @@ def shrunk(model_class: type[PreTrainedModel], default: PreTrainedConfig) -> Pre
             try_changes(changes[half:])
 
     kept = list(_small_timm_backbones(default))
-    kinds, sizes = measured(kept)
+    try:
+        kinds, sizes = measured(kept)
+    except Exception:
+        kept, (kinds, sizes) = [], measured([])
     for depth in (2, 4, 8):  # A hybrid may need several layers to show all of its kinds.
         try_changes(list(_changes(_changed(default, kept), _DEPTH, depth)))
     try_changes(
@@ -103,9 +106,10 @@ def _changes(
 def _small_timm_backbones(config: PreTrainedConfig) -> Iterator[_Change]:
     """A backbone from timm has no settings to shrink, and is swept with timm's other models."""
     for number, part in enumerate(_parts(config)):
-        for name in ("backbone", "architecture"):
-            if str(vars(part).get(name)).startswith("resnet"):
+        for name in ("backbone" if part.model_type == "timm_backbone" else None, "architecture"):
+            if isinstance(vars(part).get(name), str):
                 yield _Change(number, name, "test_resnet")
+                yield _Change(number, "model_args", None)
 
 
 def _narrower(config: PreTrainedConfig, unit: int) -> Iterator[_Change]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 _QUANTILES = np.array([0.001, 0.005, 0.02, 0.25, 0.5, 0.75, 0.98, 0.995, 0.999])
+_LEADING = 1 << 16  # elements of each tensor that are searched for repeats
 _SAMPLE = 1 << 14  # values for each build, when only the shape of a distribution matters
 
 
@@ -118,7 +119,8 @@ def twin_faults(stacks: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> dict[str
     """Tensors whose random elements repeat others, anywhere in the model, on one side only."""
     names, prints = [], ([], [])
     weights = np.random.default_rng(0).uniform(1, 2, 64)
-    for name, pair in stacks.items():
+    for name, whole in stacks.items():
+        pair = [each.reshape(len(each), -1)[:, :_LEADING] for each in whole]
         # Values that often recur, as a coin's do, would be twins by chance.
         lively = [(each[1:] == each[:-1]).sum(0, np.uint8) * 4 < len(each) - 1 for each in pair]
         chosen = lively[0] & lively[1]

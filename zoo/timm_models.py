@@ -1,9 +1,11 @@
-"""The smallest model of each of timm's architectures, which have no common way to shrink."""
+"""A small model from each of timm's architecture files, shrunk where its constructor allows."""
 
 from __future__ import annotations
 
 import functools
 import re
+from contextlib import suppress
+from typing import Any
 
 import torch
 
@@ -12,9 +14,15 @@ from zoo.timm_import import import_timm
 
 timm = import_timm()
 
-# Parts of names, from the smallest models up. They only choose which variants are measured.
+# How the names of small variants go, from the smallest up.
 _SMALL = ("test", "zepto", "atto", "femto", "pico", "nano", "xx", "xs", "tiny", "ti", "small")
-_MEASURED = 3
+_WIDTHS = (32, 48, 64, 96)
+_OPTIONS = [
+    ("depth", 2), ("depth", (1, 1, 1, 1)), ("depth", (1, 1, 1)), ("depths", (1, 1, 1, 1)),
+    ("depths", (1, 1, 1)), ("layers", (1, 1, 1, 1)), ("num_blocks", 2),
+    ("num_blocks", (1, 1, 1, 1)), ("embed_dim", 48), ("embed_dim", _WIDTHS),
+    ("embed_dims", _WIDTHS), ("dims", _WIDTHS),
+]  # fmt: skip
 
 
 def cases() -> list[Case]:
@@ -22,19 +30,33 @@ def cases() -> list[Case]:
 
 
 def case(module: str) -> Case:
-    @functools.cache
-    def smallest() -> str:
-        return min(sorted(timm.list_models(module=module), key=_likely_size)[:_MEASURED], key=_size)
-
-    return Case(module, lambda: timm.create_model(smallest(), num_classes=10), builds=3)
+    name = min(timm.list_models(module=module), key=_likely_size)
+    create = functools.partial(timm.create_model, name)
+    return Case(name, lambda: create(**_shrinking(name)), 3, create)
 
 
 def _likely_size(name: str) -> tuple[object, ...]:
     words = name.split("_")
     numbers = [int(digits) for digits in re.findall(r"\d+", name)]
-    return [not any(word.startswith(hint) for word in words) for hint in _SMALL], numbers
+    return [not any(word.startswith(hint) for word in words) for hint in _SMALL], numbers, name
 
 
-def _size(name: str) -> int:
-    with torch.device("meta"):
-        return sum(parameter.numel() for parameter in timm.create_model(name).parameters())
+@functools.cache
+def _shrinking(name: str) -> dict[str, Any]:
+    """The options that make the model smaller, and cost it no kind of layer."""
+
+    def measured(options: dict[str, Any]) -> tuple[set[str], int]:
+        with torch.device("meta"):
+            model = timm.create_model(name, **options)
+        kinds = {type(each).__name__ for each in model.modules() if list(each.parameters())}
+        return kinds, sum(parameter.numel() for parameter in model.parameters())
+
+    kept = {"num_classes": 10}
+    kinds, size = measured(kept)
+    for key, value in _OPTIONS:
+        with suppress(Exception):
+            if key not in kept:
+                found, smaller = measured({**kept, key: value})
+                if found >= kinds and smaller < size:
+                    kept[key], size = value, smaller
+    return kept
