@@ -18,6 +18,7 @@ from hyperinit.platforms.torch.functions import Functions
 from hyperinit.platforms.torch.ledger import ledger_of, open_ledger
 from hyperinit.platforms.torch.modules import Slot, places, slots
 from hyperinit.platforms.torch.recorder import Recorder
+from hyperinit.platforms.torch.tracker import Tracker
 from hyperinit.plugins import Blocks, RecipeError, outermost, patched, trace_origins
 
 
@@ -33,8 +34,8 @@ class _Recording:
     """The modules that one thread builds, while its outermost meta block lasts."""
 
     def __init__(self) -> None:
-        self.recorder = Recorder(self.defers)
-        self.functions = Functions(self.recorder)
+        self.tracker = Tracker(self.defers)
+        self.functions = Functions(self.tracker)
         self.modules: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}
         self.roots: list[weakref.ref[nn.Module]] = []  # earlier blocks' models that it touches
 
@@ -50,11 +51,11 @@ class _Recording:
 
     def register(self, module: nn.Module, slot: Slot, include_buffers: bool) -> None:
         """Defer a new parameter or buffer, or make a buffer real."""
-        recorder, tensor = self.recorder, internals.local_tensor(slot.tensor)
+        tracker, tensor = self.tracker, internals.local_tensor(slot.tensor)
         ledger, sharded = open_ledger(module), tensor is not slot.tensor
         if id(module) not in self.modules:
             self.roots += (entry.root for entry in ledger.entries.values() if entry.root)
-        if cell := recorder.cell(tensor):
+        if cell := tracker.cell(tensor):
             from_parameter = sharded and tensor.is_meta and not cell.looks_real
             if sharded and not from_parameter and slot.kind == "parameter":
                 raise RecipeError(
@@ -64,26 +65,26 @@ class _Recording:
             cell.parameter |= slot.kind == "parameter"
             cell.kept |= from_parameter if sharded else include_buffers
             if not (cell.parameter or cell.kept):
-                recorder.settle(cell, tensor)
+                tracker.settle(cell, tensor)
             elif not tensor.is_meta:
-                recorder.defer(tensor)
+                tracker.defer(tensor)
         ledger.hold(slot.name, slot.tensor)
 
     def close_books(self) -> None:
         """Bring tensors and ledgers into the state in which the block leaves them."""
-        recorder, built = self.recorder, []
+        tracker, built = self.tracker, []
         for reference, include_buffers in self.modules.values():
             if (module := reference()) is not None:
                 built.append(module)
                 for slot in slots(module, loose=False):  # Copies were never registered.
                     self.register(module, slot, include_buffers)
-        for cell in list(recorder.cells):
+        for cell in list(tracker.cells):
             held = entries.entries_of(cell)
-            recorder.settle(cell, *(e.whole for e in held if cells.cell_of(e.whole) is cell))
+            tracker.settle(cell, *(e.whole for e in held if cells.cell_of(e.whole) is cell))
             for entry in held:
                 entry.version = internals.version_of(entry.whole)
                 self.roots += [entry.root] if entry.root else []
-        for tensor, entry in recorder.sharded:
+        for tensor, entry in tracker.sharded:
             entries.link(tensor, entry.whole)
         earlier = (root for ref in self.roots if (root := ref()) is not None)
         for root in outermost([*built, *earlier], lambda m: internals.own_children(m).values()):
@@ -92,14 +93,14 @@ class _Recording:
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with self.functions, self.recorder.on_this_thread():
+            with self.functions, Recorder(self.tracker).on_this_thread():
                 yield
         finally:
             try:
                 with internals.unrecorded():
                     self.close_books()
             finally:
-                self.recorder.session.open = False
+                self.tracker.session.open = False
 
 
 def _trace(root: nn.Module) -> None:
@@ -163,7 +164,7 @@ def _deferring(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
                 if internals.is_dtensor(parameter):
                     entries.watch(parameter)
                 elif cells.has_storage(parameter) and parameter.numel():
-                    block.recording.recorder.defer(parameter).parameter = True
+                    block.recording.tracker.defer(parameter).parameter = True
         return parameter
 
     return new

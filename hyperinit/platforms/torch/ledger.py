@@ -54,7 +54,7 @@ class Ledger:
                 entry = entries.new_entry(recipe, tensor.dtype, entry)
             entries.link(tensor, entry.whole)
         elif cells.has_storage(tensor) and (tensor.is_meta or not isinstance(tensor, nn.Parameter)):
-            entries.notice_missed_writes(entry and cells.cell_of(entry.whole))
+            entries.notice_missed_writes(cells.cell_of(entry.whole) if entry else None)
             entry = entry_of(tensor, like=None if isinstance(tensor, nn.Parameter) else entry)
         else:
             return None
