@@ -97,6 +97,8 @@ def load(
 
     initial = jobs.initial_jobs(decided)
     with seeded(backend, model, targets, initial, seed) as keys:
+        if seed is None:
+            jobs.warn_of_random_buffers(initial)
         work = jobs.all_jobs(backend, targets, decided, initial, add)
         read = jobs.run(backend, work, keys, mmap=mmap, progress=progress)
     backend.finish(model)

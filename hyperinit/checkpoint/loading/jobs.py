@@ -12,9 +12,9 @@ from hyperinit.checkpoint.mapping import Mapper
 from hyperinit.checkpoint.ranges import REMOTE_THREADS, is_remote, read_headers
 from hyperinit.core.backend import Backend
 from hyperinit.core.devices import is_among
-from hyperinit.core.errors import CheckpointError, UsageError, listing
+from hyperinit.core.errors import CheckpointError, UsageError, listing, warn
 from hyperinit.core.fill import Job, fill, install
-from hyperinit.core.initialize import following_jobs, recipe_jobs
+from hyperinit.core.initialize import following_jobs, needs_seed, recipe_jobs
 from hyperinit.core.recipes import Constant, Replay
 from hyperinit.core.sources import Source, cut
 from hyperinit.core.stream import Key
@@ -61,6 +61,23 @@ def initial_jobs(plan: LoadPlan) -> list[Job]:
     zeros = {target for target in plan.initial if is_counter(target) and lacks_recipe(target)}
     jobs = recipe_jobs([target for target in plan.initial if target not in zeros])
     return jobs + [Job(t, Constant(t.local_shape, t.spec.dtype, 0)) for t in zeros]
+
+
+def warn_of_random_buffers(initial: Sequence[Job]) -> None:
+    """A constructor may have fixed such a table with a seed of its own, which a recipe ignores."""
+    names = [
+        job.target.info.name
+        for job in initial
+        if job.target.info.kind == "buffer"
+        and not any(info.persistent for info in job.target.infos)
+        and needs_seed([job])
+    ]
+    if names:
+        warn(
+            f"{listing(names)} will get new random values: a buffer that is not persistent does "
+            "not come from the checkpoint. If the weights were trained with its old values, make "
+            "it persistent and save it. Otherwise pass seed=."
+        )
 
 
 def all_jobs(

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hyperinit import HyperinitError, HyperinitWarning, Mesh, Shard, ShardPlan, load, materialize
-from hyperinit.plugins import Constant, Unknown
+from hyperinit.plugins import Constant, Draw, Normal, Unknown
 from tests.checkpoint.loading.toys import assert_holds, drawn, is_untouched, model_for, numbers
 from tests.toy import Model, Tensor, ToyBackend
 
@@ -118,6 +118,14 @@ def test_a_buffer_that_is_not_persistent_comes_from_its_recipe():
     model = with_table(Constant((2,), "float32", 5))
     report = load(model, {"w": numbers(2), "table": numbers(7)})
     assert (model["table"].tolist(), report.loaded, report.unexpected) == ([5, 5], ["w"], [])
+
+
+def test_a_random_buffer_that_is_not_persistent_warns_without_a_seed():
+    random, stored = Draw((2,), "float32", Normal(0.0, 1.0)), {"w": numbers(2)}
+    with pytest.warns(HyperinitWarning, match="'table' will get new random values"):
+        load(with_table(random), stored)
+    load(model := with_table(random), stored, seed=0)
+    assert model["table"].tolist() == materialize(with_table(random), seed=0)["table"].tolist()
 
 
 def test_a_buffer_without_a_recipe_is_loaded_skipped_or_refused():
