@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -117,7 +117,7 @@ def find_targets(
         targets.append(Target(infos, names, spec, own_rank or 0, place, local, planned))
 
     if rename is not None:
-        _refuse_merged_names(targets)
+        _check_renaming(targets, rename)
     if plan and (idle := [rule for rule in plan.rules if rule not in matched]):
         warn(f"The plan's pattern {listing(idle)} matches no tensor of the model.")
     return targets
@@ -141,7 +141,14 @@ def warn_if_renumbered(targets: Sequence[Target]) -> None:
             return
 
 
-def _refuse_merged_names(targets: Sequence[Target]) -> None:
+def _check_renaming(targets: Sequence[Target], rename: Rename) -> None:
+    if isinstance(rename, Mapping) and rename and targets:
+        prefixes = tuple(prefix.rstrip(".") + "." if prefix else "" for prefix in rename)
+        if not any(f"{info.name}.".startswith(prefixes) for t in targets for info in t.infos):
+            warn(
+                f"rename's prefix {listing(rename)} matches no tensor. Its keys are the model's "
+                f"own names, such as {targets[0].info.name!r}."
+            )
     counts = Counter(name for target in targets for name in set(target.names))
     if twice := [name for name, count in counts.items() if count > 1]:
         raise UsageError(

@@ -131,6 +131,11 @@ def test_rename_gives_the_name_in_the_whole_model(rename):
     np.testing.assert_array_equal(model["layers.10.w"], stream("layers.10.w", 3))
 
 
+def test_a_rename_that_matches_nothing_draws_a_warning():
+    with pytest.warns(HyperinitWarning, match=r"'layers\.1' matches no tensor"):
+        materialize(second_stage(), seed=0, rename={"layers.1": "layers.0"})
+
+
 def test_renumbered_layers_draw_a_warning():
     with pytest.warns(HyperinitWarning, match=r"'layers\.0\.w' was built as 'layers\.1\.w'"):
         materialize(second_stage(), seed=0)

@@ -55,7 +55,10 @@ class TorchBackend(Backend):
         with internals.unrecorded():
             if tensor.is_meta:
                 raise UsageError("A meta tensor has no values. Materialise or load it first.")
-            return as_array(internals.local_tensor(tensor))
+            local = internals.local_tensor(tensor)
+            if not cells.has_storage(local):
+                raise UsageError("A sparse, quantised or nested tensor cannot be read. Densify it.")
+            return as_array(local)
 
     def write(self, tensor: Any, values: Array) -> None:
         with internals.unrecorded(), torch.no_grad():
