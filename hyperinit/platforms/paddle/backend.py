@@ -11,8 +11,8 @@ import paddle
 from hyperinit import TensorSpec
 from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import Array, DType
-from hyperinit.platforms.paddle import arrays, blocks, internals, layouts, state, tensors
-from hyperinit.platforms.paddle.state import outside_blocks
+from hyperinit.platforms.paddle import arrays, blocks, internals, layouts, tensors
+from hyperinit.platforms.paddle.current import outside_blocks, take_seed
 from hyperinit.plugins import Backend, DeviceBuffer, TensorInfo
 
 
@@ -63,7 +63,7 @@ class PaddleBackend(Backend):
         return tensors.device_name(device)
 
     def seed(self) -> int:
-        return state.take_seed()
+        return take_seed()
 
     def rank(self) -> int | None:
         return (

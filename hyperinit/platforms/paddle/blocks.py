@@ -10,11 +10,11 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from hyperinit.platforms.paddle import handlers, internals, ledger
+from hyperinit.platforms.paddle import handlers, internals, settling
+from hyperinit.platforms.paddle.current import BLOCKS, Block, outside_blocks
 from hyperinit.platforms.paddle.handlers import Function
+from hyperinit.platforms.paddle.recorder import dispatch
 from hyperinit.platforms.paddle.replay import Call
-from hyperinit.platforms.paddle.state import BLOCKS, Block, outside_blocks
-from hyperinit.platforms.paddle.writes import dispatch
 from hyperinit.plugins import UsageError, patched
 
 _HANDLED: list[tuple[Any, str, Function]] = [
@@ -52,7 +52,7 @@ def init_on_device(device: str, include_buffers: bool) -> Iterator[None]:
             yield
         finally:
             with outside_blocks():
-                ledger.settle(block)
+                settling.settle(block)
 
 
 @contextmanager

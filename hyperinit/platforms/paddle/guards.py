@@ -18,8 +18,8 @@ from typing import Any
 import paddle
 
 from hyperinit.platforms.paddle import arrays, internals, records
+from hyperinit.platforms.paddle.current import BLOCKS, outside_blocks
 from hyperinit.platforms.paddle.records import Memory, Record
-from hyperinit.platforms.paddle.state import BLOCKS, outside_blocks
 from hyperinit.plugins import RecipeError, cast
 
 _FILL_FIRST = "Call hyperinit.materialize(model) or hyperinit.load(model, checkpoint) first."

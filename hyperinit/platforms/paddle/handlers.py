@@ -17,13 +17,13 @@ from hyperinit.platforms.paddle import (
     initializers,
     internals,
     layouts,
-    ledger,
+    modules,
     records,
-    walking,
+    settling,
 )
+from hyperinit.platforms.paddle.current import Block, outside_blocks
 from hyperinit.platforms.paddle.records import Memory
 from hyperinit.platforms.paddle.replay import write
-from hyperinit.platforms.paddle.state import Block, outside_blocks
 from hyperinit.plugins import RecipeError, Unwritten
 
 Function = Callable[..., Any]
@@ -162,11 +162,11 @@ def register_buffer(
 
 def _settle_buffer(block: Block, layer: Any, name: str) -> None:
     buffers = internals.own_buffers(layer)
-    if walking.is_running_statistic(layer, name) and name not in buffers:
+    if modules.is_running_statistic(layer, name) and name not in buffers:
         statistic = getattr(layer, name)
         record = block.record_of(statistic)
         if record and not block.include_buffers and not record.recipe.random:
-            ledger.make_real([(statistic, record)])
+            settling.make_real([(statistic, record)])
     elif block.include_buffers and (buffer := buffers.get(name)) is not None:
         record = block.defer(buffer)
         if record is None and internals.has_storage(buffer):

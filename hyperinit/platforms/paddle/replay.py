@@ -20,8 +20,8 @@ from hyperinit.core.dtypes import Array
 from hyperinit.core.sources import Context
 from hyperinit.core.stream import derive_key
 from hyperinit.platforms.paddle import arrays, internals
+from hyperinit.platforms.paddle.current import Block, outside_blocks
 from hyperinit.platforms.paddle.records import Memory, Record
-from hyperinit.platforms.paddle.state import Block, outside_blocks
 from hyperinit.platforms.paddle.views import View
 from hyperinit.plugins import Draw, Recipe, Replay, Sampler, as_dtype
 

@@ -11,9 +11,9 @@ import paddle
 
 from hyperinit.core import indexing
 from hyperinit.core.dtypes import Array
-from hyperinit.platforms.paddle import arrays, guards, internals, layouts, walking
-from hyperinit.platforms.paddle.state import BLOCKS, Block
-from hyperinit.platforms.paddle.walking import Held
+from hyperinit.platforms.paddle import arrays, guards, internals, layouts, modules
+from hyperinit.platforms.paddle.current import BLOCKS, Block
+from hyperinit.platforms.paddle.modules import Held
 from hyperinit.plugins import Recipe, TensorInfo, Unknown, as_dtype, cast
 
 _WRITTEN_OUTSIDE = (
@@ -27,7 +27,7 @@ _NO_INITIALIZER = "has neither values nor an initialiser. Build it under init_em
 def describe(model: Any) -> list[TensorInfo]:
     with ExitStack() as stack:
         lazy = _LazyRecipes(stack)
-        return [info for held in walking.tensors_of(model) for info in _described(held, lazy)]
+        return [info for held in modules.tensors_of(model) for info in _described(held, lazy)]
 
 
 def _described(held: Held, lazy: _LazyRecipes) -> Iterator[TensorInfo]:
@@ -62,7 +62,7 @@ def _described(held: Held, lazy: _LazyRecipes) -> Iterator[TensorInfo]:
         rank=rank,
         local=spec.mesh is not None and not tensor.is_dist(),
         device=device_name(tensor.place) if stored else None,
-        role=None if held.kind == "attribute" else walking.role_of(layer, held.leaf),
+        role=None if held.kind == "attribute" else modules.role_of(layer, held.leaf),
         origin=record.origin if record else None,
         holder=held,
     )
@@ -124,7 +124,7 @@ def write(tensor: Any, values: Array) -> None:
 def finish(model: Any) -> None:
     """Take our guards off, unless a part of the model is still deferred."""
     waiting = set()
-    for held in walking.tensors_of(model):
+    for held in modules.tensors_of(model):
         tensor = held.tensor
         if (
             tensor.is_dist()
@@ -133,7 +133,7 @@ def finish(model: Any) -> None:
             guards.release_tensor(tensor)
         if guards.current_record(tensor):
             waiting.add(id(held.layer))
-    for _, layer in walking.layers_in(model):
+    for _, layer in modules.layers_in(model):
         if id(layer) in waiting:
             continue
         guards.release_layer(layer)

@@ -1,190 +1,202 @@
-"""Decides what each of Paddle's operations does inside a block.
+"""The operations whose results are portable recipes.
 
-Real operands give real results. Randomness and deferred operands give deferred ones: by a formula
-where there is one, and else by replay. Reading a value computes it.
+A formula takes an operation's arguments, with recipes for tensors. It returns the recipe of the
+result, or ``None`` to leave the call to Paddle: to replay it later, or to refuse it now.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
-import paddle
 
-from hyperinit.platforms.paddle import arrays, internals, records
-from hyperinit.platforms.paddle.formulas import ELEMENTWISE, FORMULAS
-from hyperinit.platforms.paddle.records import Memory
-from hyperinit.platforms.paddle.replay import Call, record_call, tensors_in, write
-from hyperinit.platforms.paddle.state import Block
-from hyperinit.plugins import Constant, Recipe, Unwritten, as_dtype
+from hyperinit.core import boxes, indexing
+from hyperinit.core.dtypes import BFLOAT16, is_floating
+from hyperinit.core.recipes import Operation
+from hyperinit.platforms.paddle import arrays
+from hyperinit.platforms.paddle.arrays import numpy_dtype
+from hyperinit.plugins import (
+    Constant,
+    Draw,
+    Normal,
+    Pointwise,
+    Recipe,
+    TruncatedNormal,
+    Uniform,
+    Unwritten,
+    cast,
+)
 
-_RANDOM = {
-    *("gaussian", "gaussian_inplace", "gaussian_inplace_", "truncated_gaussian_random"),
-    *("uniform", "uniform_inplace", "uniform_inplace_", "uniform_random_batch_size_like"),
-    *("randint", "randperm", "random", "random_", "bernoulli", "binomial", "multinomial"),
-    *("poisson", "exponential_", "standard_gamma", "dirichlet", "gumbel_softmax", "rrelu"),
-    *("dropout", "dropout_", "shuffle_batch", "top_p_sampling"),
-}
-_ALLOCATING = {"empty", "empty_like", "full", "full_like"}
-_LARGE = 1 << 16  # elements
-_NEEDS_SHAPE_ONLY = {"shape", "shape64", "numel", "is_empty"}
-_NEEDS_VALUES = {
-    *("numpy", "_getitem_from_offset", "__dlpack__"),
-    *("__bool__", "__float__", "__int__", "__index__", "__complex__"),
-    # The shapes of these results depend on the values.
-    *("nonzero", "masked_select", "unique", "unique_consecutive", "bincount", "arange"),
-    *("repeat_interleave_with_tensor_index", "linspace", "logspace", "sequence_mask"),
-}
-# The positions of the arguments that are written, where that is not "the first, if in place".
-_WRITTEN = {
-    **dict.fromkeys(("set_value", "set_tensor", "_setitem_dygraph", "contiguous"), (0,)),
-    **dict.fromkeys(("batch_norm", "sync_batch_norm_"), (1, 2)),
-    "assign_out_": (1,),
-}
-# These point a tensor at the memory of another: the positions of the two.
-_REBINDING = {"_set_impl": (0, 1), "set_data": (0, 1), "_share_underline_tensor_to": (1, 0)}
-_DETACHING = {"detach", "data"}
+Formula = Callable[..., Recipe | None]
 
 
-def dispatch(block: Block, call: Call) -> Any:
-    """Run or record a call. The block must be suspended, so that Paddle behaves as usual."""
-    tensors = call.tensors()
-    deferred = [record for record in map(block.record_of, tensors) if record]
-    if call.name in _REBINDING:
-        return _rebind(block, call, *(call.args[index] for index in _REBINDING[call.name]))
-    creates = block.defers and (call.name in _RANDOM or call.name in _ALLOCATING)
-    if call.name == "get_tensor" or not (deferred or (creates and paddle.in_dynamic_mode())):
-        return _run_real(block, call, tensors)
-    if call.name == "data_ptr":  # No address, but one that code can compare to find ties.
-        memory, view = deferred[0].memory, deferred[0].view
-        return -(id(memory) << 40) - (view.geometry.offset if view else 0)
-    if call.name in _NEEDS_SHAPE_ONLY:
-        return _run_real(block, call.map(_on_tensors(_zeros_like)), [])
-    if _needs_values(block, call):
-        return call.map(_on_tensors(block.read)).run()
-
-    if any(isinstance(each, np.ndarray) for each in (*call.args, *call.kwargs.values())):
-        block.other_generators.warn_if_used()
-    written = _written(call)
-    if not all(block.defer(tensor) for tensor in written):
-        return call.map(_on_tensors(block.read)).run()  # It writes to a tensor that stays real.
-    recipe = _by_formula(block, call)
-    if recipe is None and call.name in _ALLOCATING and not deferred and not written:
-        return _run_real(block, call, tensors)
-    if recipe is None:
-        result = record_call(block, call, written, random=call.name in _RANDOM)
-    elif written:
-        write(block, written[0], recipe)
-        result = written[0] if call.name not in ("set_value", "set_tensor") else None
-    elif call.name in _ALLOCATING:
-        return _allocated(block, recipe)
-    else:
-        result = block.new_tensor(Memory(recipe), waits=any(each.waits for each in deferred))
-    if paddle.is_grad_enabled() and call.name not in _DETACHING:
-        _inherit_gradients(tensors, result)
-    return result
-
-
-def _on_tensors(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda each: change(each) if isinstance(each, paddle.Tensor) else each
-
-
-def _zeros_like(tensor: Any) -> Any:
-    return arrays.untouched_zeros(tuple(tensor.shape), as_dtype(tensor.dtype))
-
-
-def _run_real(block: Block, call: Call, tensors: list[Any]) -> Any:
-    result = call.run()
-    for output in tensors_in(result) if block.defers else ():
-        if internals.has_storage(output) and not any(output is each for each in tensors):
-            viewed = (each for each in tensors if internals.share_storage(each, output))
-            records.note_real(output, next(viewed, None))
-    return result
-
-
-def _allocated(block: Block, recipe: Recipe) -> Any:
-    """Large constants may become parameters, so they get no memory before the block ends."""
-    tensor = block.new_tensor(Memory(recipe))
-    if isinstance(recipe, Unwritten) or math.prod(recipe.shape) >= _LARGE:
-        return tensor
-    real = paddle.to_tensor(block.read(tensor))
-    records.note_real(real)
-    return real
-
-
-def _needs_values(block: Block, call: Call) -> bool:
-    if call.name == "_getitem_dygraph":
-        indices = tensors_in(call.args[1:])
-        return any(index.dtype == paddle.bool and block.record_of(index) for index in indices)
-    return call.name in _NEEDS_VALUES
-
-
-def _written(call: Call) -> list[Any]:
-    in_place = call.name.endswith("_") and not call.name.endswith("__")
-    positions = _WRITTEN.get(call.name, (0,) if in_place else ())
-    given = [call.args[index] for index in positions if index < len(call.args)]
-    if in_place and not call.args:
-        given = call.tensors()[:1]
-    return tensors_in([*given, call.kwargs.get("out")])
-
-
-def _by_formula(block: Block, call: Call) -> Recipe | None:
-    options = [key for key, value in call.kwargs.items() if value is not None]
-    if call.name not in FORMULAS or set(options) - {"out", "name", "blocking", "non_blocking"}:
-        return None
-    call = replace(call, kwargs={})
-    if call.name.endswith("_like"):  # Only the shape counts, so copy no values.
-        operands = call.args
-    else:
-        operands = call.map(_on_tensors(block.recipe_of)).args
-    try:
-        return FORMULAS[call.name](*operands) or _folded(call, operands)
-    except TypeError:  # One of the other signatures that Paddle accepts.
-        return None
-
-
-def _folded(call: Call, operands: tuple[Any, ...]) -> Recipe | None:
-    """Arithmetic on constants is a constant, which Paddle computes from one element of each."""
-    recipes = [each for each in operands if isinstance(each, Recipe)]
-    if call.name not in ELEMENTWISE or not all(isinstance(each, Constant) for each in recipes):
-        return None
-    if any(isinstance(each, np.ndarray | list | tuple) for each in operands):
-        return None
-    samples = [
-        arrays.to_tensor(each.value.reshape((1,) * len(each.shape)).copy())
-        if isinstance(each, Constant)
-        else each
-        for each in operands
-    ]
-    value = arrays.to_array(call.function(*samples))
-    shape = np.broadcast_shapes(*(recipe.shape for recipe in recipes))
-    return Constant(shape, value.dtype, value.reshape(()))
-
-
-def _rebind(block: Block, call: Call, target: Any, source: Any) -> Any:
-    if not block.record_of(target) and not block.record_of(source):
-        call.run()
-        return records.note_real(target, source) if records.is_noted(target) else None
-    if not block.defer(target):
-        return call.map(lambda each: block.read(each) if each is source else each).run()
-    record = block.defer(source)
-    memory, view = (
-        (record.memory, record.view) if record else (Memory(block.recipe_of(source)), None)
+def _plain(shape: Any, *numbers: Any) -> bool:
+    """Whether a shape and some numbers are given as such, and not as tensors."""
+    sizes = isinstance(shape, list | tuple) and all(
+        isinstance(n, int | np.integer) and n >= 0 for n in shape
     )
-    if source.is_dist() and not internals.has_storage(source):
-        internals.replace_storage(target, source)
-    elif source.is_dist():
-        blank = internals.without_storage(source.shape, source.dtype)
-        internals.replace_storage(target, records.laid_out_like(source, blank))
-    block.attach(target, memory, view)
+    return sizes and all(isinstance(number, Real) for number in numbers)
+
+
+def _drawn(shape: Any, dtype: Any, seed: int, kind: Any, *settings: Any) -> Recipe | None:
+    if seed or not _plain(shape, *settings) or not is_floating(numpy_dtype(dtype)):
+        return None
+    return Draw(tuple(map(int, shape)), numpy_dtype(dtype), kind(*map(float, settings)))
+
+
+def _filled(shape: Any, value: Any, dtype: Any, *_: Any) -> Recipe | None:
+    if not _plain(shape, value):
+        return None
+    return arrays.constant(tuple(map(int, shape)), numpy_dtype(dtype), value)
+
+
+def _empty(shape: Any, dtype: Any, *_: Any) -> Recipe | None:
+    return Unwritten(tuple(map(int, shape)), numpy_dtype(dtype)) if _plain(shape) else None
+
+
+def _pointwise(operation: Operation, *operands: Any) -> Recipe | None:
+    """For random floats only: all else must have the very bits that Paddle computes."""
+    recipes = [each for each in operands if isinstance(each, Recipe)]
+    if not all(isinstance(each, Recipe | Real) for each in operands):
+        return None
+    if not any(recipe.random for recipe in recipes) or not is_floating(recipes[0].dtype):
+        return None
+    if any(recipe.dtype != recipes[0].dtype for recipe in recipes):
+        return None
+    return Pointwise(operation, *operands)
+
+
+def _chain(x: Recipe, *steps: tuple[Operation, Any, Any]) -> Recipe | None:
+    """Apply each operation with its operand, unless that is the one which changes nothing."""
+    result: Recipe | None = x if x.random and is_floating(x.dtype) else None
+    for operation, operand, neutral in steps:
+        if result and not (isinstance(operand, Real) and operand == neutral):
+            result = _pointwise(operation, result, operand)
+    return result
+
+
+def _scale(x: Recipe, factor: Any, bias: Any, bias_last: bool) -> Recipe | None:
+    steps: list[tuple[Operation, Any, Any]] = [("mul", factor, 1), ("add", bias, 0)]
+    return _chain(x, *(steps if bias_last else steps[::-1]))
+
+
+def _clip(x: Recipe, low: Any, high: Any) -> Recipe | None:
+    widest = float(np.finfo("float32").max)  # Paddle's way to say that there is no bound.
+    return _chain(x, ("max", low, -widest), ("min", high, widest))
+
+
+def _cast(x: Recipe, dtype: Any) -> Recipe | None:
+    dtype = numpy_dtype(dtype)
+    return cast(x, dtype) if x.random and is_floating(x.dtype) and is_floating(dtype) else None
+
+
+def _copy(target: Recipe, source: Any, *_: Any) -> Recipe | None:
+    if isinstance(source, np.ndarray):
+        values = source.view(BFLOAT16) if source.dtype == np.uint16 else source
+        source = arrays.recipe_of_values(np.array(values, order="C"))
+    fits = isinstance(source, Recipe) and (source.shape, source.dtype) == (
+        target.shape,
+        target.dtype,
+    )
+    return source if fits else None
+
+
+def _set_item(target: Recipe, index: Any, value: Any) -> Recipe | None:
+    if isinstance(value, Real):
+        value = arrays.constant((), target.dtype, value)
+    elif isinstance(value, np.ndarray) and value.dtype == target.dtype:
+        value = arrays.recipe_of_values(np.array(value, order="C"))
+    if indexing.is_basic(index) and isinstance(value, Recipe) and value.dtype == target.dtype:
+        return indexing.write_index(target, index, value)
     return None
 
 
-def _inherit_gradients(operands: list[Any], result: Any) -> None:
-    if not all(operand.stop_gradient for operand in operands):
-        for output in tensors_in(result):
-            if paddle.is_floating_point(output) and not any(output is each for each in operands):
-                output.stop_gradient = False
+def _concat(parts: list[Recipe], axis: Any) -> Recipe | None:
+    first = parts[0]
+    if not isinstance(axis, int) or not -len(first.shape) <= axis < len(first.shape):
+        return None
+    axis %= len(first.shape)
+    if len({(part.shape[:axis], part.shape[axis + 1 :], part.dtype) for part in parts}) > 1:
+        return None
+    size = sum(part.shape[axis] for part in parts)
+    shape = (*first.shape[:axis], size, *first.shape[axis + 1 :])
+    joined: Recipe = Constant(shape, first.dtype, 0)
+    box, start = list(boxes.whole(shape)), 0
+    for part in parts:
+        box[axis] = range(start, start := start + part.shape[axis])
+        joined = joined.overwrite(tuple(box), part)
+    return joined
+
+
+def _stack(parts: list[Recipe], axis: int) -> Recipe | None:
+    shape = parts[0].shape
+    if not -len(shape) - 1 <= axis <= len(shape) or any(part.shape != shape for part in parts):
+        return None
+    axis %= len(shape) + 1
+    return _concat([part.reshape((*shape[:axis], 1, *shape[axis:])) for part in parts], axis)
+
+
+def _reversed(operation: Operation, x: Recipe, other: Any) -> Recipe | None:
+    return _pointwise(operation, other, x)
+
+
+_BINARY: dict[str, Operation] = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div"}
+
+_ALSO_IN_PLACE: dict[str, Formula] = {
+    "add": partial(_pointwise, "add"),
+    "subtract": partial(_pointwise, "sub"),
+    "multiply": partial(_pointwise, "mul"),
+    "divide": partial(_pointwise, "div"),
+    "erfinv": partial(_pointwise, "erfinv"),
+    "scale": _scale,
+    "clip": _clip,
+    "cast": _cast,
+}
+
+# By the names of Paddle's operators and tensor methods. Those in place end in one underscore.
+ELEMENTWISE: dict[str, Formula] = {
+    **_ALSO_IN_PLACE,
+    **{f"{name}_": formula for name, formula in _ALSO_IN_PLACE.items()},
+    **{f"__{name}__": partial(_pointwise, each) for name, each in _BINARY.items()},
+    **{f"__r{name}__": partial(_reversed, each) for name, each in _BINARY.items()},
+    "maximum": partial(_pointwise, "max"),
+    "minimum": partial(_pointwise, "min"),
+}
+
+FORMULAS: dict[str, Formula] = {
+    **ELEMENTWISE,
+    "empty": _empty,
+    "empty_like": lambda x, dtype, *_: _empty(x.shape, dtype),
+    "full": _filled,
+    "full_": lambda x, *settings: _filled(*settings),
+    "full_like": lambda x, value, dtype, *_: _filled(x.shape, value, dtype),
+    "fill_": lambda x, value: _filled(x.shape, value, x.dtype),
+    "gaussian": lambda shape, mean, std, seed, dtype, _: _drawn(
+        shape, dtype, seed, Normal, mean, std
+    ),
+    "gaussian_inplace_": lambda x, mean, std, seed: _drawn(
+        x.shape, x.dtype, seed, Normal, mean, std
+    ),
+    "uniform": lambda shape, dtype, low, high, seed, _: _drawn(
+        shape, dtype, seed, Uniform, low, high
+    ),
+    "uniform_inplace_": lambda x, low, high, seed, diagonal, *_: _drawn(
+        x.shape, x.dtype, seed or diagonal, Uniform, low, high
+    ),
+    "truncated_gaussian_random": lambda shape, mean, std, seed, low, high, dtype, _: _drawn(
+        shape, dtype, seed, TruncatedNormal, mean, std, low, high
+    ),
+    "assign": lambda x: x,
+    "clone": lambda x: x,
+    "_copy_to": lambda x, *_: x,
+    "assign_out_": lambda source, target: source,
+    "copy_": _copy,
+    "set_tensor": _copy,
+    "set_value": _copy,
+    "_setitem_dygraph": _set_item,
+    "concat": _concat,
+    "stack": _stack,
+}

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from hyperinit.core.sources import Context, walk
-from hyperinit.platforms.paddle import arrays, guards, internals, records, walking
+from hyperinit.platforms.paddle import arrays, guards, internals, modules, records
+from hyperinit.platforms.paddle.current import Block
 from hyperinit.platforms.paddle.records import Record
-from hyperinit.platforms.paddle.state import Block
 from hyperinit.plugins import Unknown, outermost, trace_origins
 
 
@@ -24,7 +24,7 @@ def settle(block: Block) -> None:
     for sharing in due.values():
         make_real(sharing)
     layers = list(block.layers.values())
-    for model in outermost(layers, walking.sublayers):
+    for model in outermost(layers, modules.sublayers):
         _trace(model)
     if not block.defers:
         for layer in layers:
@@ -61,7 +61,7 @@ def make_real(sharing: Sequence[tuple[Any, Record]]) -> None:
 
 
 def _trace(model: Any) -> None:
-    found = [(held, guards.current_record(held.tensor)) for held in walking.tensors_of(model)]
+    found = [(held, guards.current_record(held.tensor)) for held in modules.tensors_of(model)]
     deferred = [(held, record) for held, record in found if record]
     origins = trace_origins(
         ((held.name, held.tensor, record.recipe) for held, record in deferred),
@@ -71,11 +71,11 @@ def _trace(model: Any) -> None:
         record.origin = origins[held.name]
         if held.kind != "attribute":
             guards.guard_layer(held.layer, holds_deferred=True)
-    for _, layer in walking.layers_in(model) if deferred else ():
+    for _, layer in modules.layers_in(model) if deferred else ():
         guards.guard_layer(layer, holds_deferred=False)
 
 
 def _move(layer: Any, block: Block) -> None:
-    for held in walking.tensors_of(layer):
+    for held in modules.tensors_of(layer):
         if held.layer is layer and (held.kind == "parameter" or block.include_buffers):
             arrays.move(held.tensor, block.device)
