@@ -21,7 +21,7 @@ _OPTIONS = [
     ("depth", 2), ("depth", (1, 1, 1, 1)), ("depth", (1, 1, 1)), ("depths", (1, 1, 1, 1)),
     ("depths", (1, 1, 1)), ("layers", (1, 1, 1, 1)), ("num_blocks", 2),
     ("num_blocks", (1, 1, 1, 1)), ("embed_dim", 48), ("embed_dim", _WIDTHS),
-    ("embed_dims", _WIDTHS), ("dims", _WIDTHS),
+    ("embed_dims", _WIDTHS), ("dims", _WIDTHS), ("mlp_ratio", 0.125),
 ]  # fmt: skip
 
 

@@ -48,7 +48,7 @@ def case(model_type: str) -> Case:
     def prepared() -> tuple[type[PreTrainedModel], PreTrainedConfig]:
         *heads, last = _model_classes(model_type)
         for model_class in heads:
-            with suppress(ValueError, TypeError, AttributeError):  # It needs more than the default.
+            with suppress(Exception):  # A head may need more than the default configuration.
                 return model_class, shrunk(model_class, CONFIG_MAPPING[model_type]())
         return last, shrunk(last, CONFIG_MAPPING[model_type]())
 
