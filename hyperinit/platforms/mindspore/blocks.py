@@ -17,17 +17,17 @@ from mindspore import Parameter, Tensor, nn
 
 from hyperinit.core.dtypes import FLOAT32
 from hyperinit.core.stream import Distribution
-from hyperinit.platforms.mindspore import deferred, internals, operators, replays
+from hyperinit.platforms.mindspore import deferred, internals, operators, replay
 from hyperinit.platforms.mindspore.arrays import mindspore_dtype, moved, numpy_dtype
-from hyperinit.platforms.mindspore.current import BLOCKS, Block, Notes, recording
-from hyperinit.platforms.mindspore.ledger import (
+from hyperinit.platforms.mindspore.ledger import settle
+from hyperinit.platforms.mindspore.records import (
     Record,
     pending_recipe,
     recipe_of,
     record_of,
     weight_recipe_of,
 )
-from hyperinit.platforms.mindspore.settling import settle
+from hyperinit.platforms.mindspore.state import BLOCKS, Block, Notes, recording
 from hyperinit.platforms.mindspore.tensors import is_running_statistic
 from hyperinit.plugins import Draw, Normal, Uniform, Unwritten, as_dtype, patched
 
@@ -165,7 +165,7 @@ def _assign_value(original: Function, tensor: Any, value: Any) -> Any:
 
 
 def _combine(name: str, original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    if not record_of(tensor) and replays.holds_deferred((args, kwargs)):
+    if not record_of(tensor) and replay.holds_deferred((args, kwargs)):
         tensor = deferred.new_tensor(Record.of(recipe_of(tensor)))
         name = name.replace("__i", "__")  # The name on the left is bound to the result.
         return getattr(tensor, name)(*args, **kwargs)
@@ -173,8 +173,8 @@ def _combine(name: str, original: Function, tensor: Any, *args: Any, **kwargs: A
 
 
 def _write_real(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    if not record_of(tensor) and replays.holds_deferred((args, kwargs)):
-        return replays.run_now(original, (tensor, *args), kwargs)
+    if not record_of(tensor) and replay.holds_deferred((args, kwargs)):
+        return replay.run_now(original, (tensor, *args), kwargs)
     return original(tensor, *args, **kwargs)
 
 
@@ -245,7 +245,7 @@ def _init_embedding(original: Function, cell: Any, *args: Any, **kwargs: Any) ->
 def _run_primitive(original: Function, primitive: Any, name: str, args: Any) -> Any:
     if name in _DRAWING_PRIMITIVES:
         return _drawn(args[0], FLOAT32, _DRAWING_PRIMITIVES[name])
-    if replays.holds_deferred(args):  # MindSpore would miss those that are in a list.
+    if replay.holds_deferred(args):  # MindSpore would miss those that are in a list.
         return deferred.operate(name, original, (primitive, name, args), {})
     if operators.is_random(name, primitive):
         operators.warn_of_fixed_draw(name)

@@ -19,10 +19,9 @@ from mindspore.common.initializer import Initializer, initializer
 from hyperinit.core.dtypes import Array
 from hyperinit.core.errors import warn
 from hyperinit.core.indexing import is_basic
-from hyperinit.platforms.mindspore import internals, operators, replays, writes
+from hyperinit.platforms.mindspore import internals, operators, replay, writes
 from hyperinit.platforms.mindspore.arrays import mindspore_dtype, numpy_dtype, to_tensor
-from hyperinit.platforms.mindspore.current import recording, suspended
-from hyperinit.platforms.mindspore.ledger import (
+from hyperinit.platforms.mindspore.records import (
     RECORD,
     Record,
     forget,
@@ -31,6 +30,7 @@ from hyperinit.platforms.mindspore.ledger import (
     record_of,
     values_now,
 )
+from hyperinit.platforms.mindspore.state import recording, suspended
 from hyperinit.plugins import Recipe, RecipeError
 
 
@@ -98,7 +98,7 @@ def operate(
 
 
 def _as_tensors(results: Any) -> Any:
-    return replays.map_leaves(results, lambda x: new_tensor(x) if isinstance(x, Record) else x)
+    return replay.map_leaves(results, lambda x: new_tensor(x) if isinstance(x, Record) else x)
 
 
 @functools.cache

@@ -1,188 +1,74 @@
-"""Keeps the recipes: each deferred tensor has a record, which looks into a storage."""
+"""What happens when the outermost deferring block ends."""
 
 from __future__ import annotations
 
-import weakref
-import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from mindspore import Parameter, Tensor
+from mindspore import Tensor
 
-from hyperinit.core.dtypes import Array
-from hyperinit.platforms.mindspore.arrays import numpy_dtype, to_array
-from hyperinit.platforms.mindspore.current import recording, suspended
-from hyperinit.platforms.mindspore.initializers import recipe_from
-from hyperinit.plugins import Constant, Origin, Recipe, Unknown, Values, cast, compute_now
-
-RECORD = "_hyperinit_record"
-_PENDING = "_hyperinit_pending"
-
-WRITTEN_OUTSIDE = (
-    "was written outside any block, where writes cannot be recorded. Repeat the write inside "
-    "`with hyperinit.init_empty_weights():`, or make it after materialize."
-)
-_NO_RECIPE = (
-    "was built on MindSpore's own meta device without an initialiser, so its values are lost. "
-    "Build the model under hyperinit.init_empty_weights(), or load a checkpoint."
-)
+from hyperinit.core.recipes import Unknown, draws_in
+from hyperinit.core.sources import walk
+from hyperinit.platforms.mindspore import deferred, internals
+from hyperinit.platforms.mindspore.records import Record, recipe_of, record_of, was_consumed
+from hyperinit.platforms.mindspore.state import Notes
+from hyperinit.platforms.mindspore.tensors import members
+from hyperinit.plugins import Origin, outermost, trace_origins
 
 
-class Step(NamedTuple):
-    """How a view reads its base, and what becomes of the base when the view is written."""
+def settle(notes: Notes) -> None:
+    for storage in notes.lenders:
+        storage.end_loans()
+    cells = list(notes.cells.values())
+    for cell in cells:
+        _find_twins(cell)
+    for tensor in list(notes.tensors.values()):
+        if (record := record_of(tensor)) and not _must_wait(record):
+            deferred.realize(tensor)
 
-    read: Callable[[Recipe], Recipe]
-    write: Callable[[Recipe, Recipe], Recipe]
-
-
-class _Loan(NamedTuple):
-    """An array from ``asnumpy``. MindSpore's shares the tensor's memory, so writes to it count."""
-
-    array: Array
-    checksum: int
-    steps: tuple[Step, ...]
-
-
-class Storage:
-    """Memory that was never allocated. Views share it."""
-
-    def __init__(self, recipe: Recipe, uncast: Recipe | None = None) -> None:
-        self._recipe = recipe
-        self.uncast = uncast or recipe  # Equal for storages that differ by casts alone.
-        self.holder: weakref.ref[Any] | None = None  # a parameter or buffer
-        self._loans: list[_Loan] = []
-
-    @property
-    def recipe(self) -> Recipe:
-        for number, loan in enumerate(self._loans):
-            if (checksum := _checksum(loan.array)) != loan.checksum:
-                self._loans[number] = loan._replace(checksum=checksum)
-                values = Values(loan.array.copy())
-                self._recipe = self.uncast = _written(self._recipe, loan.steps, values)
-        return self._recipe
-
-    def write(self, steps: tuple[Step, ...], recipe: Recipe) -> None:
-        self.end_loans()
-        self._recipe = self.uncast = _written(self._recipe, steps, recipe)
-
-    def lend(self, array: Array, steps: tuple[Step, ...]) -> None:
-        self._loans.append(_Loan(array, _checksum(array), steps))
-
-    def end_loans(self) -> None:
-        """Take in what was written to lent arrays, and make later writes to them fail."""
-        self._recipe = self.recipe
-        while self._loans:
-            self._loans.pop().array.flags.writeable = False
+    for root in outermost(cells, _children):
+        found = [(m.name, m.tensor, r) for m in members(root) if (r := record_of(m.tensor))]
+        origins = trace_origins(
+            ((name, tensor, record.recipe) for name, tensor, record in found),
+            {name: record.origin for name, _, record in found},
+        )
+        for name, _, record in found:
+            record.origin = origins[name]
+    _adopt_new_draws([record for each in notes.tensors.values() if (record := record_of(each))])
 
 
-def _checksum(array: Array) -> int:
-    return zlib.crc32(array.reshape(-1).view(np.uint8).data)
+def _children(cell: Any) -> list[Any]:
+    return [child for child in internals.children(cell).values() if child is not None]
 
 
-def _written(base: Recipe, steps: tuple[Step, ...], recipe: Recipe) -> Recipe:
-    if not steps:
-        return recipe
-    return steps[0].write(base, _written(steps[0].read(base), steps[1:], recipe))
+def _find_twins(cell: Any) -> None:
+    """A tensor that a parameter was made from shares its memory, and must not be filled twice."""
+    for name, value in list(internals.attributes(cell)):
+        if not isinstance(value, Tensor):
+            continue
+        record = record_of(value)
+        if record is None and was_consumed(value):
+            record = Record.of(recipe_of(value))
+            vars(cell)[name] = deferred.new_tensor(record)
+        if record and record.twin is None:
+            for leaf, parameter in internals.parameters(cell).items():
+                if (theirs := record_of(parameter)) and theirs.recipe is record.recipe:
+                    record.twin = leaf
 
 
-@dataclass(eq=False)
-class Record:
-    """What is known of one deferred tensor.
-
-    Attributes:
-        twin: For a cell's plain attribute, the name of the cell's parameter whose memory it shares.
-    """
-
-    storage: Storage
-    steps: tuple[Step, ...] = ()
-    origin: Origin | None = None
-    twin: str | None = None
-
-    @classmethod
-    def of(cls, recipe: Recipe) -> Record:
-        return cls(Storage(recipe))
-
-    @property
-    def recipe(self) -> Recipe:
-        recipe = self.storage.recipe
-        for step in self.steps:
-            recipe = step.read(recipe)
-        return recipe
-
-    def view(self, *steps: Step) -> Record:
-        return Record(self.storage, self.steps + steps)
-
-    def converted(self, dtype: object) -> Record:
-        uncast = None if self.steps else self.storage.uncast
-        return Record(Storage(cast(self.recipe, dtype), uncast))
+def _must_wait(record: Record) -> bool:
+    recipe = record.recipe
+    if record.storage.holder or record.twin or recipe.random:
+        return True
+    return any(isinstance(source, Unknown) for source in walk(recipe))
 
 
-def record_of(tensor: Any) -> Record | None:
-    return getattr(tensor, RECORD, None) if isinstance(tensor, Tensor) else None
-
-
-def pending_recipe(tensor: Any) -> Recipe | None:
-    """The recipe of a tensor that we, or MindSpore itself, have deferred."""
-    if record := record_of(tensor):
-        return record.recipe
-    if not tensor.has_init:
-        return Unknown(tensor.shape, tensor.dtype, _NO_RECIPE) if tensor.is_meta else None
-    # set_data leaves a parameter's first initialiser in place, and puts the new one here.
-    source = tensor.init_mode if isinstance(tensor, Parameter) else None
-    if source is not None and source is not tensor:
-        return cast(recipe_of(source), tensor.dtype)
-    # MindSpore would fill it once, so all that are made from it get the same draw.
-    if _PENDING not in vars(tensor):
-        vars(tensor)[_PENDING] = recipe_from(tensor.init, tensor.shape, numpy_dtype(tensor.dtype))
-    return cast(vars(tensor)[_PENDING], tensor.dtype)
-
-
-def was_consumed(tensor: Any) -> bool:
-    """Whether this is a result of ``initializer`` that plain construction would have filled."""
-    return tensor.has_init and _PENDING in vars(tensor)
-
-
-def forget(tensor: Any) -> None:
-    vars(tensor).pop(RECORD, None)
-    vars(tensor).pop(_PENDING, None)
-
-
-def recipe_of(tensor: Any) -> Recipe:
-    """What any tensor holds at this moment."""
-    if recipe := pending_recipe(tensor):
-        return recipe
-    with suspended():
-        array = to_array(tensor)
-    if _is_constant(array):
-        return Constant(array.shape, array.dtype, array.flat[0] if array.size else 0)
-    return Values(array.copy())
-
-
-def weight_recipe_of(tensor: Any) -> Recipe:
-    """`recipe_of` for values that become a weight, which should not come from NumPy's generator."""
-    recipe, block = recipe_of(tensor), recording()
-    if block and isinstance(recipe, Values):
-        block.notes.other_generators.warn_if_used()
-    return recipe
-
-
-def _is_constant(array: Array) -> bool:
-    """By bytes, for the sake of NaN and of negative zero."""
-    raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    size, chunk = array.itemsize, 1 << 16
-    ahead, behind = raw[size:], raw[: max(raw.size - size, 0)]
-    return all(
-        np.array_equal(ahead[start : start + chunk], behind[start : start + chunk])
-        for start in range(0, ahead.size, chunk)
-    )
-
-
-def take_seed() -> int:
-    """From NumPy's global generator, which ``set_seed`` seeds and the initialisers draw from."""
-    return int(np.random.randint(1 << 63, dtype=np.int64))
-
-
-def values_now(recipe: Recipe) -> Array:
-    return compute_now(recipe, take_seed)
+def _adopt_new_draws(records: list[Record]) -> None:
+    """Give the draws of a block that was entered again to the first tensor that they reach."""
+    owners: dict[int, tuple[Origin, int]] = {}
+    for record in records:
+        if origin := record.origin:
+            serials = [draw.serial for draw in draws_in(record.recipe)]
+            for serial in serials:
+                if serial not in origin.owners:
+                    own = [origin.owners[s][0] for s in serials if s in origin.owners].count(origin)
+                    origin.owners[serial] = owners.setdefault(serial, (origin, own))

@@ -13,10 +13,10 @@ from mindspore import Tensor, ops
 from hyperinit.core.dtypes import FLOAT32, DType, is_floating
 from hyperinit.core.errors import warn
 from hyperinit.core.indexing import write_index
-from hyperinit.platforms.mindspore import internals, replays, views, writes
+from hyperinit.platforms.mindspore import internals, replay, views, writes
 from hyperinit.platforms.mindspore.arrays import numpy_dtype
-from hyperinit.platforms.mindspore.current import recording
-from hyperinit.platforms.mindspore.ledger import Record, Step, recipe_of, record_of
+from hyperinit.platforms.mindspore.records import Record, Step, recipe_of, record_of
+from hyperinit.platforms.mindspore.state import recording
 from hyperinit.plugins import (
     Constant,
     Draw,
@@ -142,15 +142,15 @@ def operate(
     if random:
         warn_of_fixed_draw(name)
     if random or in_place:  # A real tensor may have views, so it cannot be deferred now.
-        return replays.run_now(function, args, kwargs)
-    results = replays.replay(name, function, args, kwargs)
+        return replay.run_now(function, args, kwargs)
+    results = replay.replay(name, function, args, kwargs)
     if target and _OTHER_VIEWS.search(name):
-        return replays.map_leaves(results, _read_only)
+        return replay.map_leaves(results, _read_only)
     return results
 
 
 def _first_deferred(*arguments: Any) -> RecipeError:
-    return still_deferred(label(next(filter(record_of, replays.leaves(arguments)))))
+    return still_deferred(label(next(filter(record_of, replay.leaves(arguments)))))
 
 
 def _unrecordable(name: str) -> RecipeError:
@@ -182,7 +182,7 @@ def _changed(
         return overwrite(old, *args, **kwargs)
     new = _pointwise(name, (old, *args), kwargs)
     if new is None and not random:
-        new = replays.replay_write(name, function, old, args, kwargs)
+        new = replay.replay_write(name, function, old, args, kwargs)
     if new is None or new.shape != old.shape:
         raise _unrecordable(name)
     return cast(new, old.dtype)
@@ -241,10 +241,10 @@ def _pointwise(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rec
     stem = _stem(name)
     if stem not in _POINTWISE:
         return None
-    args, kwargs = replays.map_leaves(
+    args, kwargs = replay.map_leaves(
         (args, dict(kwargs)), lambda x: recipe_of(x) if isinstance(x, Tensor) else x
     )
-    recipes = [leaf for leaf in replays.leaves((args, kwargs)) if isinstance(leaf, Recipe)]
+    recipes = [leaf for leaf in replay.leaves((args, kwargs)) if isinstance(leaf, Recipe)]
     dtype = recipes[0].dtype
     if not is_floating(dtype) or any(recipe.dtype != dtype for recipe in recipes):
         return None

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hyperinit.core.boxes import Shape
-from hyperinit.platforms.mindspore.ledger import Step
+from hyperinit.platforms.mindspore.records import Step
 from hyperinit.platforms.mindspore.writes import indexing
 from hyperinit.plugins import Recipe, RecipeError
 

@@ -9,9 +9,8 @@ import numpy as np
 from mindspore import Tensor
 
 from hyperinit.core.indexing import is_basic, read_index, write_index
-from hyperinit.platforms.mindspore import replays
-from hyperinit.platforms.mindspore.current import recording
-from hyperinit.platforms.mindspore.ledger import (
+from hyperinit.platforms.mindspore import replay
+from hyperinit.platforms.mindspore.records import (
     WRITTEN_OUTSIDE,
     Record,
     Step,
@@ -19,6 +18,7 @@ from hyperinit.platforms.mindspore.ledger import (
     values_now,
     weight_recipe_of,
 )
+from hyperinit.platforms.mindspore.state import recording
 from hyperinit.plugins import Constant, Recipe, Unknown, Values
 
 
@@ -62,7 +62,7 @@ def set_item(record: Record, index: Any, value: Any) -> None:
             for row in basic:
                 old = write_index(old, row, patch)
             return old
-        return replays.replay_write("__setitem__", _set_item, old, (index, value), {})
+        return replay.replay_write("__setitem__", _set_item, old, (index, value), {})
 
     write(record, change)
 

@@ -15,7 +15,7 @@ import hyperinit
 from hyperinit import Mesh, Shard, ShardPlan
 from hyperinit.core.recipes import Values
 from hyperinit.core.sources import walk
-from hyperinit.platforms.mindspore.ledger import pending_recipe
+from hyperinit.platforms.mindspore.records import pending_recipe
 from tests.platforms.mindspore.models import (
     assert_same,
     deferred,

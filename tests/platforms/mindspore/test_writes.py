@@ -10,7 +10,7 @@ from mindspore.common.initializer import Normal, initializer
 
 import hyperinit
 from hyperinit.core.recipes import is_portable
-from hyperinit.platforms.mindspore.ledger import pending_recipe
+from hyperinit.platforms.mindspore.records import pending_recipe
 from tests.platforms.mindspore.models import (
     assert_same,
     deferred,
