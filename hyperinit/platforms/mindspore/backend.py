@@ -10,7 +10,7 @@ from mindspore import Parameter, Tensor, nn
 
 from hyperinit import TensorSpec
 from hyperinit.core.dtypes import Array
-from hyperinit.platforms.mindspore import arrays, blocks, layouts, ledger, tensors
+from hyperinit.platforms.mindspore import arrays, blocks, layouts, records, tensors
 from hyperinit.platforms.mindspore.state import suspended
 from hyperinit.plugins import Backend, TensorInfo
 
@@ -47,7 +47,7 @@ class MindSporeBackend(Backend):
         return arrays.process_device()
 
     def seed(self) -> int:
-        return ledger.take_seed()
+        return records.take_seed()
 
     def rank(self) -> int | None:
         return layouts.process_rank()

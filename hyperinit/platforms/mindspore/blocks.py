@@ -55,9 +55,11 @@ def init_on_device(device: str, include_buffers: bool) -> Iterator[None]:
     outer = recording()
     notes = outer.notes if outer else Notes()
     with BLOCKS.enter(Block(device, include_buffers, notes)):
-        yield
-        if device == "meta" and not outer:
-            settle(notes)
+        try:
+            yield
+        finally:
+            if device == "meta" and not outer:
+                settle(notes)
 
 
 @contextmanager
@@ -80,6 +82,7 @@ def patches() -> Iterator[None]:
         wrap(Tensor, "init_data", _init_data)
         wrap(Tensor, "asnumpy", _asnumpy)
         wrap(Tensor, "assign_value", _assign_value)
+        stack.enter_context(patched(Tensor, "data", _data_property(Tensor.data)))
         for name in _COMBINING:
             wrap(Tensor, name, functools.partial(_combine, name))
         for name in _WRITING:
@@ -162,6 +165,18 @@ def _assign_value(original: Function, tensor: Any, value: Any) -> Any:
     if not record.recipe.random:  # It was real, and need not wait.
         deferred.realize(tensor)
     return tensor
+
+
+def _data_property(original: Any) -> property:
+    """MindSpore's own setter would leave a real tensor with a deferred one's empty memory."""
+
+    def assign(tensor: Any, value: Any) -> None:
+        if recording() and record_of(value):
+            tensor.assign_value(value)
+        else:
+            original.__set__(tensor, value)
+
+    return property(original.__get__, assign)
 
 
 def _combine(name: str, original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -56,7 +56,7 @@ def hollow(recipe: Recipe) -> Any:
 def defer(tensor: Any, record: Record) -> Any:
     """Take away a tensor's memory, and let it be what the record says."""
     if old := record_of(tensor):
-        record.origin = old.origin
+        record.origin, record.root = old.origin, old.root
     empty = hollow(record.recipe)
     internals.set_memory(tensor, empty)
     tensor.init = REFUSAL

@@ -41,7 +41,8 @@ RECURRENT_MODULES = [
 
 _WRAPPER_MODULES = ("mindspore.nn.wrap.", "mindspore.parallel.", "mindspore.train.amp")
 _WRAPPED = ("network", "_network", "_backbone")
-_REGISTRIES = ("_params", "_buffers", "_cells", "_params_list", "_primitives")
+_MEMBERS = ("_params", "_buffers", "_cells")
+_REGISTRIES = (*_MEMBERS, "_params_list", "_primitives")
 
 
 class TensorHooks:
@@ -108,6 +109,15 @@ def buffers(cell: Any) -> Mapping[str, Any]:
 
 def children(cell: Any) -> Mapping[str, Any]:
     return vars(cell).get("_cells") or {}
+
+
+def convert_registries(cell: Any, kind: type) -> Iterator[Any]:
+    """A cell's dictionaries of parameters, buffers and children, each made one of this class."""
+    for name in _MEMBERS:
+        if (registry := vars(cell).get(name)) is not None:
+            if not isinstance(registry, kind):
+                registry = vars(cell)[name] = kind(registry)
+            yield registry
 
 
 def attributes(cell: Any) -> Iterator[tuple[str, Any]]:

@@ -1,17 +1,20 @@
-"""What happens when the outermost deferring block ends."""
+"""Settles a block when it ends, and keeps track of who owns each draw as the model changes."""
 
 from __future__ import annotations
 
+import weakref
+from collections import OrderedDict
 from typing import Any
 
 from mindspore import Tensor
 
+from hyperinit.core.names import is_renumbered
 from hyperinit.core.recipes import Unknown, draws_in
 from hyperinit.core.sources import walk
 from hyperinit.platforms.mindspore import deferred, internals
 from hyperinit.platforms.mindspore.records import Record, recipe_of, record_of, was_consumed
-from hyperinit.platforms.mindspore.state import Notes
-from hyperinit.platforms.mindspore.tensors import members
+from hyperinit.platforms.mindspore.state import Notes, recording
+from hyperinit.platforms.mindspore.tensors import cells_in, members
 from hyperinit.plugins import Origin, outermost, trace_origins
 
 
@@ -25,15 +28,59 @@ def settle(notes: Notes) -> None:
         if (record := record_of(tensor)) and not _must_wait(record):
             deferred.realize(tensor)
 
+    records = [record for each in notes.tensors.values() if (record := record_of(each))]
+    for record in records:
+        notes.note_change(record.root)
+    cells += [root for root in notes.changed.values() if not _was_renumbered(root)]
     for root in outermost(cells, _children):
-        found = [(m.name, m.tensor, r) for m in members(root) if (r := record_of(m.tensor))]
-        origins = trace_origins(
-            ((name, tensor, record.recipe) for name, tensor, record in found),
-            {name: record.origin for name, _, record in found},
-        )
-        for name, _, record in found:
-            record.origin = origins[name]
-    _adopt_new_draws([record for each in notes.tensors.values() if (record := record_of(each))])
+        _trace(root)
+    _adopt_new_draws(records)
+
+
+class _WatchedRegistry(OrderedDict[str, Any]):
+    """A cell's parameters, buffers or children. A new one can change who owns a draw."""
+
+    root: weakref.ref[Any] | None = None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        replaces = self.get(name) is not value
+        super().__setitem__(name, value)
+        if block := recording():
+            block.notes.note_change(self.root)
+        elif replaces and (record := record_of(value)) and record.origin:  # A new tie.
+            root = self.root() if self.root else None
+            if root is not None and not _was_renumbered(root):
+                _trace(root)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+def _deferred_members(root: Any) -> list[tuple[str, Any, Record]]:
+    return [(m.name, m.tensor, r) for m in members(root) if (r := record_of(m.tensor))]
+
+
+def _trace(root: Any) -> None:
+    """Tell each deferred tensor of a model what it is called now."""
+    found, reference = _deferred_members(root), weakref.ref(root)
+    origins = trace_origins(
+        ((name, tensor, record.recipe) for name, tensor, record in found),
+        {name: record.origin for name, _, record in found},
+    )
+    for name, _, record in found:
+        record.origin, record.root = origins[name], reference
+    for cell in cells_in(root) if found else ():
+        for registry in internals.convert_registries(cell, _WatchedRegistry):
+            registry.root = reference
+
+
+def _was_renumbered(root: Any) -> bool:
+    """Tracing such a model again would silence the warning that asks for ``rename``."""
+    moved: dict[Origin, bool] = {}
+    for name, _, record in _deferred_members(root):
+        if origin := record.origin:
+            moved[origin] = moved.get(origin, True) and is_renumbered(origin.names, name)
+    return any(moved.values())
 
 
 def _children(cell: Any) -> list[Any]:
@@ -45,13 +92,16 @@ def _find_twins(cell: Any) -> None:
     for name, value in list(internals.attributes(cell)):
         if not isinstance(value, Tensor):
             continue
-        record = record_of(value)
-        if record is None and was_consumed(value):
+        record, consumed = record_of(value), was_consumed(value)
+        if record is None and consumed:
             record = Record.of(recipe_of(value))
             vars(cell)[name] = deferred.new_tensor(record)
         if record and record.twin is None:
             for leaf, parameter in internals.parameters(cell).items():
-                if (theirs := record_of(parameter)) and theirs.recipe is record.recipe:
+                theirs = record_of(parameter)
+                # A copy has the same recipe too, but memory of its own.
+                shares = theirs and (consumed or theirs.storage is record.storage)
+                if theirs and shares and theirs.recipe is record.recipe:
                     record.twin = leaf
 
 

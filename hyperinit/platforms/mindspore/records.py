@@ -92,12 +92,14 @@ class Record:
     """What is known of one deferred tensor.
 
     Attributes:
+        root: The model in which ``origin`` was traced.
         twin: For a cell's plain attribute, the name of the cell's parameter whose memory it shares.
     """
 
     storage: Storage
     steps: tuple[Step, ...] = ()
     origin: Origin | None = None
+    root: weakref.ref[Any] | None = None
     twin: str | None = None
 
     @classmethod

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 from hyperinit.core.generators import OtherGenerators
 from hyperinit.plugins import Blocks
@@ -15,13 +15,19 @@ from hyperinit.plugins import Blocks
 class Notes:
     """What nested deferring blocks collect, for when the outermost of them ends."""
 
-    # Both by id, since tensors compare by value.
+    # All by id, since tensors compare by value.
     cells: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     tensors: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
+    # Models of earlier blocks that this one has added to or written.
+    changed: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     # A real buffer and its deferred stand-in, so that registering it twice makes a tie.
     buffers: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     lenders: list[Any] = field(default_factory=list)
     other_generators: OtherGenerators = field(default_factory=OtherGenerators)
+
+    def note_change(self, root: ref[Any] | None) -> None:
+        if root and (model := root()) is not None:
+            self.changed[id(model)] = model
 
 
 @dataclass

@@ -88,6 +88,10 @@ def members(model: Any) -> Iterator[Member]:
                         yield member._replace(persistent=False)
 
 
+def cells_in(model: Any) -> list[Any]:
+    return [cell for _, cell in _cells(model, "", ())] if isinstance(model, nn.Cell) else []
+
+
 def _cells(cell: Any, prefix: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
     """A shared cell appears under each of its names. A wrapper comes after its model."""
     parents += (id(cell),)
@@ -182,7 +186,7 @@ def write(tensor: Any, values: Array) -> None:
 
 def join_twins(model: Any) -> None:
     """Let the tensors that parameters were made from share their memory, as they plainly do."""
-    for _, cell in _cells(model, "", ()) if isinstance(model, nn.Cell) else ():
+    for cell in cells_in(model):
         for _, value in internals.attributes(cell):
             if (record := record_of(value)) and record.twin:
                 parameter = internals.parameters(cell).get(record.twin)

@@ -13,6 +13,7 @@ from mindspore.nn.utils import no_init_parameters
 import hyperinit
 from hyperinit import Mesh, Replicate, Shard, ShardPlan
 from hyperinit.platforms.mindspore import init_parameters, internals
+from tests.checkpoint.formats.test_mindspore import shard, write_strategy
 from tests.platforms.mindspore.models import (
     assert_same,
     deferred,
@@ -102,6 +103,18 @@ def test_a_slice_is_loaded_before_and_after_it_is_real(monkeypatch):
         stored = np.arange(start, start + 24, dtype=np.float32).reshape(6, 4)
         hyperinit.load(cell, {"weight": stored})
         assert_same(weights(cell)["weight"], stored[2:4])
+
+
+def test_rank_folders_load_into_another_layout(tmp_path, monkeypatch):
+    whole = np.arange(128, dtype=np.float32).reshape(16, 8)
+    strategy = write_strategy(tmp_path / "saved" / "layout.ckpt", {"weight": ([4], [-1, 0], 0, 0)})
+    folder = shard({"weight": whole}, strategy, tmp_path)
+    for rank, rows in enumerate(np.split(whole, 2)):
+        monkeypatch.setenv("RANK_ID", str(rank))
+        cell = marked(deferred(layer, shape=(16, 8)), layout=Layout((2,), ("tp",))("tp", "None"))
+        assert hyperinit.summary(cell).bytes_per_rank == [rows.nbytes] * 2
+        assert hyperinit.load(cell, folder).bytes_read == rows.nbytes
+        assert_same(weights(cell)["weight"], rows)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,117 @@
+"""What happens to a deferred model when its block ends, and afterwards."""
+
+import copy
+import pickle
+from collections import OrderedDict
+from contextlib import nullcontext, suppress
+
+import numpy as np
+import pytest
+from mindspore import Parameter, Tensor, mint, nn, ops
+from mindspore.common.initializer import initializer
+
+import hyperinit
+from tests.platforms.mindspore.models import (
+    assert_same,
+    deferred,
+    deferring,
+    holding,
+    layer,
+    materialized,
+)
+
+STORED = np.arange(24, dtype=np.float32).reshape(6, 4)
+TIES = ["b.weight = a.weight", "a.weight = b.weight"]
+CHANGES = [
+    *TIES,
+    "a.weight = b.weight = Parameter(initializer('normal', (6, 4)))",
+    "a.weight.set_data(initializer('normal', (6, 4)))",
+    "a.weight.set_data(b.weight)",
+    "b.weight.normal_(); a.weight.copy_(b.weight)",
+    "b.weight = Parameter(a.weight.T)",
+    "model.a = layer(); model.b = copy.deepcopy(model.a)",
+]
+
+
+def copies():
+    first = layer()
+    return holding(a=first, b=copy.deepcopy(first))
+
+
+def layers():
+    return holding(a=layer(), b=layer())
+
+
+def changed(model, code):
+    names = {"Parameter": Parameter, "initializer": initializer, "layer": layer, "copy": copy}
+    exec(code, {**names, "model": model, "a": model.a, "b": model.b})
+    return model
+
+
+@pytest.mark.parametrize("build", [layers, copies])
+@pytest.mark.parametrize(
+    ("code", "where"),
+    [*((code, deferring) for code in CHANGES), *((code, nullcontext) for code in TIES)],
+)
+def test_a_later_change_gives_a_stage_the_weights_of_one_block(build, code, where):
+    expected = materialized(deferred(lambda: changed(build(), code)))
+    whole, stage = deferred(build), deferred(build)
+    with where():
+        changed(whole, code), changed(stage, code)
+    del stage.a
+    assert_same(materialized(whole), expected)
+    assert_same(materialized(stage), {"b.weight": expected["b.weight"]})
+
+
+def test_a_later_write_does_not_hide_renumbering():
+    model = deferred(lambda: holding(layers=nn.CellList([layer(), layer()])))
+    model.layers = nn.CellList([model.layers[1]])
+    with deferring():
+        model.layers[0].weight.normal_()
+    with pytest.warns(hyperinit.HyperinitWarning, match="renumbered"):
+        materialized(model)
+
+
+def test_a_filled_model_pickles_without_hyperinit():
+    pickled = pickle.dumps(hyperinit.materialize(deferred(layers), seed=0))
+    assert b"hyperinit" not in pickled
+    assert type(pickle.loads(pickled).a._params) is OrderedDict
+
+
+def test_a_block_that_is_left_by_an_exception_is_settled():
+    with suppress(KeyError), deferring():
+        table = mint.empty(3).fill_(2)
+        stage = changed(layers(), TIES[0])
+        raise KeyError
+    del stage.a
+    assert table.asnumpy().tolist() == [2, 2, 2]
+    assert_same(materialized(stage)["b.weight"], materialized(deferred(layers))["a.weight"])
+
+
+def test_a_copy_of_a_weight_keeps_the_initial_values():
+    with deferring():
+        cell = layer()
+        cell.start = ops.deepcopy(cell.weight)
+    hyperinit.load(cell, {"weight": STORED}, seed=0)
+    assert_same(cell.start.asnumpy(), materialized(deferred(layer))["weight"])
+
+
+def test_loaded_values_win_over_those_of_an_alias():
+    with deferring():
+        fused = ops.randn(12, 4)
+        cell = holding(q=Parameter(fused[:6]), k=Parameter(fused[6:]), fused=fused)
+        cell.same = Parameter(cell.q)
+    hyperinit.load(cell, {"q": STORED, "k": -STORED}, missing="init", seed=0)
+    assert_same(cell.q.asnumpy(), STORED)
+    assert_same(cell.k.asnumpy(), -STORED)
+
+
+@pytest.mark.parametrize("kind", [Tensor, Parameter])
+def test_a_real_tensor_takes_deferred_data(kind):
+    cell, constant = holding(weight=kind(Tensor(STORED))), kind(Tensor(STORED))
+    with deferring():
+        cell.weight.data = initializer("normal", (6, 4)).init_data()
+        constant.data = layer(2).weight
+    assert (constant.asnumpy() == 2).all()
+    hyperinit.materialize(cell, seed=0)
+    assert_same(cell.weight.asnumpy(), materialized(deferred(layer))["weight"])
