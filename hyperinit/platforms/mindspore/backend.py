@@ -11,7 +11,7 @@ from mindspore import Parameter, Tensor, nn
 from hyperinit import TensorSpec
 from hyperinit.core.dtypes import Array
 from hyperinit.platforms.mindspore import arrays, blocks, layouts, records, tensors
-from hyperinit.platforms.mindspore.state import suspended
+from hyperinit.platforms.mindspore.current import suspended
 from hyperinit.plugins import Backend, TensorInfo
 
 

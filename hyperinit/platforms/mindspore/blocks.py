@@ -19,7 +19,7 @@ from hyperinit.core.dtypes import FLOAT32
 from hyperinit.core.stream import Distribution
 from hyperinit.platforms.mindspore import deferred, internals, operators, replay
 from hyperinit.platforms.mindspore.arrays import mindspore_dtype, moved, numpy_dtype
-from hyperinit.platforms.mindspore.ledger import settle
+from hyperinit.platforms.mindspore.current import BLOCKS, Block, Notes, recording
 from hyperinit.platforms.mindspore.records import (
     Record,
     pending_recipe,
@@ -27,7 +27,7 @@ from hyperinit.platforms.mindspore.records import (
     record_of,
     weight_recipe_of,
 )
-from hyperinit.platforms.mindspore.state import BLOCKS, Block, Notes, recording
+from hyperinit.platforms.mindspore.settling import settle
 from hyperinit.platforms.mindspore.tensors import is_running_statistic
 from hyperinit.plugins import Draw, Normal, Uniform, Unwritten, as_dtype, patched
 

@@ -21,6 +21,7 @@ from hyperinit.core.errors import warn
 from hyperinit.core.indexing import is_basic
 from hyperinit.platforms.mindspore import internals, operators, replay, writes
 from hyperinit.platforms.mindspore.arrays import mindspore_dtype, numpy_dtype, to_tensor
+from hyperinit.platforms.mindspore.current import recording, suspended
 from hyperinit.platforms.mindspore.records import (
     RECORD,
     Record,
@@ -30,7 +31,6 @@ from hyperinit.platforms.mindspore.records import (
     record_of,
     values_now,
 )
-from hyperinit.platforms.mindspore.state import recording, suspended
 from hyperinit.plugins import Recipe, RecipeError
 
 

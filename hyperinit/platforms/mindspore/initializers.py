@@ -20,7 +20,7 @@ from hyperinit.core.errors import warn
 from hyperinit.core.generators import generator_states
 from hyperinit.core.stream import Distribution
 from hyperinit.platforms.mindspore import internals
-from hyperinit.platforms.mindspore.state import suspended
+from hyperinit.platforms.mindspore.current import suspended
 from hyperinit.plugins import (
     Constant,
     Draw,

@@ -15,8 +15,8 @@ from hyperinit.core.errors import warn
 from hyperinit.core.indexing import write_index
 from hyperinit.platforms.mindspore import internals, replay, views, writes
 from hyperinit.platforms.mindspore.arrays import numpy_dtype
+from hyperinit.platforms.mindspore.current import recording
 from hyperinit.platforms.mindspore.records import Record, Step, recipe_of, record_of
-from hyperinit.platforms.mindspore.state import recording
 from hyperinit.plugins import (
     Constant,
     Draw,

@@ -13,8 +13,8 @@ from mindspore import Parameter, Tensor
 
 from hyperinit.core.dtypes import Array
 from hyperinit.platforms.mindspore.arrays import numpy_dtype, to_array
+from hyperinit.platforms.mindspore.current import recording, suspended
 from hyperinit.platforms.mindspore.initializers import recipe_from
-from hyperinit.platforms.mindspore.state import recording, suspended
 from hyperinit.plugins import Constant, Origin, Recipe, Unknown, Values, cast, compute_now
 
 RECORD = "_hyperinit_record"

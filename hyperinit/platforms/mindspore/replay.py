@@ -10,8 +10,8 @@ from mindspore import Parameter, Tensor
 
 from hyperinit.core.dtypes import Array, is_floating
 from hyperinit.platforms.mindspore.arrays import to_array, to_tensor
+from hyperinit.platforms.mindspore.current import suspended
 from hyperinit.platforms.mindspore.records import Record, recipe_of, record_of, values_now
-from hyperinit.platforms.mindspore.state import suspended
 from hyperinit.plugins import Recipe, Replay, Values
 
 

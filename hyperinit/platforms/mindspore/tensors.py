@@ -12,8 +12,8 @@ from hyperinit import TensorSpec
 from hyperinit.core.dtypes import Array
 from hyperinit.platforms.mindspore import deferred, internals, layouts
 from hyperinit.platforms.mindspore.arrays import to_tensor
+from hyperinit.platforms.mindspore.current import suspended
 from hyperinit.platforms.mindspore.records import pending_recipe, record_of
-from hyperinit.platforms.mindspore.state import suspended
 from hyperinit.plugins import TensorInfo
 
 # init_parameters passes over tensors on MindSpore's meta device that materialize would refuse.

@@ -10,6 +10,7 @@ from mindspore import Tensor
 
 from hyperinit.core.indexing import is_basic, read_index, write_index
 from hyperinit.platforms.mindspore import replay
+from hyperinit.platforms.mindspore.current import recording
 from hyperinit.platforms.mindspore.records import (
     WRITTEN_OUTSIDE,
     Record,
@@ -18,7 +19,6 @@ from hyperinit.platforms.mindspore.records import (
     values_now,
     weight_recipe_of,
 )
-from hyperinit.platforms.mindspore.state import recording
 from hyperinit.plugins import Constant, Recipe, Unknown, Values
 
 

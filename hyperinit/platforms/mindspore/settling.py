@@ -12,8 +12,8 @@ from hyperinit.core.names import is_renumbered
 from hyperinit.core.recipes import Unknown, draws_in
 from hyperinit.core.sources import walk
 from hyperinit.platforms.mindspore import deferred, internals
+from hyperinit.platforms.mindspore.current import Notes, recording
 from hyperinit.platforms.mindspore.records import Record, recipe_of, record_of, was_consumed
-from hyperinit.platforms.mindspore.state import Notes, recording
 from hyperinit.platforms.mindspore.tensors import cells_in, members
 from hyperinit.plugins import Origin, outermost, trace_origins
 
