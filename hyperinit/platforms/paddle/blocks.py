@@ -21,6 +21,7 @@ _HANDLED: list[tuple[Any, str, Function]] = [
     (internals.Initializer, "__call__", handlers.initialize_now),
     (paddle.Tensor, "__init__", handlers.new_tensor),
     (paddle.Tensor, "__deepcopy__", handlers.deep_copy),
+    (paddle.Tensor, internals.LOCAL_METHOD, handlers.local_part),
     (internals.Parameter, "__init_by_shape__", handlers.new_parameter),
     (internals.Parameter, "__init_by_tensor__", handlers.new_parameter_from),
     (internals.Parameter, "__deepcopy__", handlers.deep_copy),
@@ -36,6 +37,7 @@ _HANDLED: list[tuple[Any, str, Function]] = [
     (internals.RNNBase, "flatten_parameters", handlers.flatten),
     (*internals.FUSING, handlers.fuse),
     *((*each, handlers.reshard) for each in internals.RESHARDING),
+    *((*each, handlers.save) for each in internals.SAVING),
 ]
 
 

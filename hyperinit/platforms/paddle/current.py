@@ -24,6 +24,8 @@ class Block:
     # By id: the layers that were built in it, and the deferred tensors that it made or used.
     layers: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     tensors: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
+    # By id: the older layers that it gave a new tensor or sublayer.
+    changed: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     # By the id of a buffer from before the block: it, and the deferred copy that layers get.
     buffer_copies: dict[int, tuple[Any, Any]] = field(default_factory=dict)
     other_generators: OtherGenerators = field(default_factory=OtherGenerators)

@@ -47,7 +47,9 @@ def deep_copy(tensor: Any, memo: dict[int, Any]) -> Any:
         else:
             twin = records.laid_out_like(tensor, blank)
     memo[id(tensor)] = twin
-    memo[id(record)] = record.copy()
+    memo[id(record)] = copied = record.copy()
+    if record.root and (root := memo.get(id(record.root()))) is not None:
+        copied.root = weakref.ref(root)
     attributes = {key: value for key, value in vars(tensor).items() if key not in _TENSOR_GUARDS}
     vars(twin).update(copy.deepcopy(attributes, memo))
     twin.name = tensor.name + paddle.utils.unique_name.generate("_deepcopy")
@@ -103,6 +105,13 @@ def _refuse_read(tensor: Any, *_: Any, **__: Any) -> None:
     raise RecipeError(f"Tensor {tensor.name!r} is deferred, and has no values yet. {_FILL_FIRST}")
 
 
+def refuse_local_part(tensor: Any) -> None:
+    raise RecipeError(
+        f"Tensor {tensor.name!r} is deferred, so a write to its local part would be lost. Write to "
+        "the tensor itself inside a block, or use its local part after hyperinit.materialize."
+    )
+
+
 def refuse_if_deferred(tensor: Any) -> None:
     if not internals.has_storage(tensor) and 0 not in internals.local_shape(tensor):
         _refuse_read(tensor)
@@ -125,6 +134,7 @@ _TENSOR_GUARDS: dict[str, Callable[..., Any]] = {
     "numpy": _refuse_read,
     "item": _refuse_read,
     internals.COPY_METHOD: _refuse_move,
+    internals.LOCAL_METHOD: refuse_local_part,
 }
 
 
@@ -159,7 +169,11 @@ class _Watched(OrderedDict[str, Any]):
     def __setitem__(self, name: str, tensor: Any) -> None:
         replaced: Any = self.get(name)
         super().__setitem__(name, tensor)
-        if not isinstance(tensor, paddle.Tensor) or not tensor.is_dist() or current_record(tensor):
+        if not isinstance(tensor, paddle.Tensor) or not tensor.is_dist():
+            return
+        if replaced is not None:  # It may be tied, and so be sharded again.
+            records.restore_shape(replaced, tensor)
+        if current_record(tensor):
             return
         # `shard_tensor` hands nothing on to the shard of a tensor that is not a parameter.
         blank = not internals.has_storage(tensor) and not internals.init_function(tensor)

@@ -22,6 +22,7 @@ from hyperinit.platforms.paddle import (
     settling,
 )
 from hyperinit.platforms.paddle.current import Block, outside_blocks
+from hyperinit.platforms.paddle.recorder import warn_of_real_draw
 from hyperinit.platforms.paddle.records import Memory
 from hyperinit.platforms.paddle.replay import write
 from hyperinit.plugins import RecipeError, Unwritten
@@ -40,6 +41,8 @@ def initialize(
     with outside_blocks():
         find = block.defer if block.defers else block.record_of
         if not isinstance(var, paddle.Tensor) or not find(var):
+            if block.defers and initializers.draws(kind, init):
+                warn_of_real_draw(var)
             result = original(init, var, *args, **kwargs)
             if isinstance(var, internals.Parameter) and not block.defers:
                 arrays.move(var, block.device)
@@ -81,6 +84,7 @@ def new_tensor(block: Block, original: Function, /, tensor: Any, *args: Any, **k
         if record and "process_mesh" in kwargs:
             layouts.check_placements(source, kwargs["placements"])
             original(tensor, *args, **kwargs)
+            records.restore_shape(source, tensor)
             internals.set_init_function(tensor, record.copy())
             block.record_of(tensor)
         elif record:
@@ -146,9 +150,12 @@ def new_layer(block: Block, original: Function, /, layer: Any, *args: Any, **kwa
 
 def register(block: Block, original: Function, /, layer: Any, name: str, value: Any) -> None:
     original(layer, name, value)
-    if isinstance(value, paddle.Tensor) and block.defers:
+    if isinstance(value, paddle.Tensor | paddle.nn.Layer) and block.defers:
         with outside_blocks():
-            _settle_buffer(block, layer, name)
+            if id(layer) not in block.layers:  # An earlier block's model may have a new tie.
+                block.changed[id(layer)] = layer
+            if isinstance(value, paddle.Tensor):
+                _settle_buffer(block, layer, name)
 
 
 def register_buffer(
@@ -203,6 +210,23 @@ def flatten(block: Block, original: Function, /, layer: Any) -> None:
 
 def fuse(block: Block, original: Function, /, weights: Any, *args: Any) -> Any:
     return None if any(map(records.record_of, weights)) else original(weights, *args)
+
+
+def local_part(block: Block, original: Function, /, tensor: Any) -> Any:
+    with outside_blocks():
+        return guards.refuse_local_part(tensor) if block.record_of(tensor) else original(tensor)
+
+
+def save(block: Block, original: Function, /, state: Any, *args: Any, **kwargs: Any) -> Any:
+    def real(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: real(each) for key, each in value.items()}
+        if isinstance(value, paddle.Tensor) and value.is_dist() and block.record_of(value):
+            guards.refuse_if_deferred(value)
+        return block.read(value) if isinstance(value, paddle.Tensor) else value
+
+    with outside_blocks():
+        return original(real(state), *args, **kwargs)
 
 
 def reshard(

@@ -49,6 +49,11 @@ def recipe_for(kind: type, init: Any, tensor: Any) -> Recipe | None:
     return Draw(shape, dtype, _FIXED[kind](*map(float, settings)))
 
 
+def draws(kind: type, init: Any) -> bool:
+    """Whether it takes values from Paddle's generator."""
+    return kind not in _EXACT and not internals.has_own_seed(init)
+
+
 def _fans(shape: Shape) -> tuple[int, int]:
     if len(shape) <= 2:
         return (shape[0], shape[-1]) if shape else (1, 1)

@@ -20,6 +20,7 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 from paddle.nn import initializer
 from paddle.nn.layer import norm, rnn
+from paddle.nn.utils import spectral_norm_hook, weight_norm_hook
 
 Parameter = framework.EagerParamBase
 Place = core.Place
@@ -32,6 +33,7 @@ SEQUENCE_PARALLEL_LINEARS = (
     sequence_parallel_utils.ColumnSequenceParallelLinear,
     sequence_parallel_utils.RowSequenceParallelLinear,
 )
+_NORM_HOOKS = (weight_norm_hook.WeightNorm, spectral_norm_hook.SpectralNorm)
 # Each wrapper, and the name under which it holds the model.
 WRAPPERS = {
     paddle.DataParallel: "_layers",
@@ -70,6 +72,7 @@ TENSOR_METHODS = (
 )
 CAST_METHOD = "_transform"  # of a layer: `Layer.to` and `amp.decorate` call it for each tensor
 COPY_METHOD = "_copy_to"  # of a tensor: every move to a device goes through it
+LOCAL_METHOD = "_local_value"  # of a distributed tensor: its part on this rank
 _INIT_FUNCTION = "_init_func"
 _FIRST_HOOK = -1  # Paddle numbers hooks from 0.
 
@@ -216,6 +219,11 @@ def is_persistent(layer: Any, buffer_name: str) -> bool:
     return buffer_name not in layer._non_persistable_buffer_names_set
 
 
+def is_recomputed(layer: Any, name: str) -> bool:
+    hooks = layer._forward_pre_hooks.values()
+    return any(isinstance(hook, _NORM_HOOKS) and hook.name == name for hook in hooks)
+
+
 def set_first_hook(layer: Any, hook: Callable[..., None] | None) -> None:
     """Run ``hook`` before a forward pass and its other hooks, or stop doing so."""
     hooks = layer._forward_pre_hooks
@@ -244,6 +252,11 @@ def lacks_fused_weight(layer: Any) -> bool:
 FUSING = (paddle._legacy_C_ops, "coalesce_tensor")
 # The names of `reshard`, which crashes the process on a tensor without storage.
 RESHARDING = [(paddle.distributed, "reshard"), (paddle.distributed.auto_parallel.api, "reshard")]
+# Where a state dict passes on its way to code that skips a tensor without storage, or crashes.
+SAVING = [
+    (paddle.framework.io, "_safe_save"),
+    (sys.modules[paddle.distributed.save_state_dict.__module__], "flatten_state_dict"),
+]
 
 
 def model_parallel_group() -> Any:

@@ -9,7 +9,7 @@ import paddle
 from paddle import nn
 from paddle.distributed.fleet import meta_parallel
 
-from hyperinit.platforms.paddle import internals
+from hyperinit.platforms.paddle import internals, records
 
 _LINEAR = (
     nn.Linear,
@@ -48,6 +48,10 @@ class Held(NamedTuple):
     kind: Literal["parameter", "buffer", "attribute"]
     layer: Any
     leaf: str
+
+    @property
+    def persistent(self) -> bool:
+        return self.kind != "attribute" and internals.is_persistent(self.layer, self.leaf)
 
 
 def role_of(layer: Any, leaf: str) -> str | None:
@@ -105,7 +109,7 @@ def _contained(name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any
         return
     seen.add(id(value))
     if isinstance(value, paddle.Tensor):
-        if internals.init_function(value) is not None:
+        if internals.init_function(value) is not None or records.FILLED in vars(value):
             yield name, value
         return
     if isinstance(value, nn.Layer):

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from hyperinit.core.errors import warn
 from hyperinit.platforms.paddle import arrays, internals, records
 from hyperinit.platforms.paddle.current import Block
 from hyperinit.platforms.paddle.records import Memory
@@ -70,6 +71,8 @@ def dispatch(block: Block, call: Call) -> Any:
         block.other_generators.warn_if_used()
     written = _written(call)
     if not all(block.defer(tensor) for tensor in written):
+        if block.defers and call.name in _RANDOM:
+            warn_of_real_draw(written[0])
         return call.map(_on_tensors(block.read)).run()  # It writes to a tensor that stays real.
     recipe = _by_formula(block, call)
     if recipe is None and call.name in _ALLOCATING and not deferred and not written:
@@ -86,6 +89,14 @@ def dispatch(block: Block, call: Call) -> Any:
     if paddle.is_grad_enabled() and call.name not in _DETACHING:
         _inherit_gradients(tensors, result)
     return result
+
+
+def warn_of_real_draw(tensor: Any) -> None:
+    warn(
+        f"Tensor {tensor.name!r} is real and was not made in a block, so its random values are "
+        "drawn now from Paddle's generator, and materialize's seed has no effect on them. Make "
+        "it inside a block, or seed that generator alike on every rank."
+    )
 
 
 def _on_tensors(change: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -6,7 +6,7 @@ The record stands in the tensor's init function, because Paddle hands that on to
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import paddle
@@ -14,6 +14,9 @@ import paddle
 from hyperinit.platforms.paddle import arrays, internals
 from hyperinit.platforms.paddle.views import View
 from hyperinit.plugins import Origin, Recipe, RecipeError, as_dtype, cast
+
+# An attribute that tells where a filled tensor lay, until `materialize` or `load` finishes.
+FILLED = "_hyperinit_filled"
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +33,7 @@ class Record:
     waits: bool = False  # It is a parameter, or comes from one.
     is_buffer: bool = False  # It is deferred because the block included buffers.
     origin: Origin | None = None
+    root: weakref.ref[Any] | None = None  # the model that it was built in
 
     @property
     def recipe(self) -> Recipe:
@@ -39,7 +43,7 @@ class Record:
         self.memory.recipe = self.view.write(self.memory.recipe, patch) if self.view else patch
 
     def copy(self) -> Record:
-        return Record(Memory(self.recipe), None, self.waits, self.is_buffer, self.origin)
+        return replace(self, memory=Memory(self.recipe), view=None)
 
     def __call__(self, tensor: Any, block: object = None) -> None:
         if not internals.has_storage(tensor):
@@ -73,6 +77,15 @@ def attach(tensor: Any, memory: Memory, view: View | None = None) -> Record:
         blank = internals.without_storage(shown.shape, arrays.paddle_dtype(shown.dtype))
         internals.replace_storage(tensor, laid_out_like(tensor, blank))
     return record
+
+
+def restore_shape(tensor: Any, shard: Any) -> None:
+    """Paddle shrinks a tensor without storage to the shard that it cuts from it."""
+    shrunk = not internals.has_storage(tensor) and tuple(tensor.shape) == internals.local_shape(
+        shard
+    )
+    if shrunk and (record := record_of(tensor)):
+        attach(tensor, record.memory, record.view)
 
 
 def deferred(memory: Memory, view: View | None = None, *, waits: bool = False) -> Any:

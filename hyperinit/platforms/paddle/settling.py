@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from hyperinit.core.names import is_renumbered
 from hyperinit.core.sources import Context, walk
 from hyperinit.platforms.paddle import arrays, guards, internals, modules, records
 from hyperinit.platforms.paddle.current import Block
 from hyperinit.platforms.paddle.records import Record
-from hyperinit.plugins import Unknown, outermost, trace_origins
+from hyperinit.plugins import Origin, Unknown, outermost, trace_origins
 
 
 def settle(block: Block) -> None:
@@ -24,11 +26,31 @@ def settle(block: Block) -> None:
     for sharing in due.values():
         make_real(sharing)
     layers = list(block.layers.values())
-    for model in outermost(layers, modules.sublayers):
+    for model in outermost([*layers, *_earlier_models(block)], modules.sublayers):
         _trace(model)
     if not block.defers:
         for layer in layers:
             _move(layer, block)
+
+
+def _earlier_models(block: Block) -> list[Any]:
+    """The models of earlier blocks in which this one may have changed who shares a draw."""
+    tensors = list(block.tensors.values())
+    tensors += (held.tensor for each in block.changed.values() for held in modules.tensors_of(each))
+    found = (
+        record.root() for record in map(guards.current_record, tensors) if record and record.root
+    )
+    roots = {id(root): root for root in found if root is not None}
+    return [root for root in roots.values() if not _was_renumbered(root)]
+
+
+def _was_renumbered(model: Any) -> bool:
+    """Such a model keeps the names that it was built with, for `materialize` to warn of."""
+    moved: dict[Origin, bool] = {}
+    for held in modules.tensors_of(model):
+        if (record := guards.current_record(held.tensor)) and (origin := record.origin):
+            moved[origin] = moved.get(origin, True) and is_renumbered(origin.names, held.name)
+    return any(moved.values())
 
 
 def _must_wait(record: Record) -> bool:
@@ -68,7 +90,7 @@ def _trace(model: Any) -> None:
         {held.name: record.origin for held, record in deferred},
     )
     for held, record in deferred:
-        record.origin = origins[held.name]
+        record.origin, record.root = origins[held.name], weakref.ref(model)
         if held.kind != "attribute":
             guards.guard_layer(held.layer, holds_deferred=True)
     for _, layer in modules.layers_in(model) if deferred else ():

@@ -11,7 +11,7 @@ import paddle
 
 from hyperinit.core import indexing
 from hyperinit.core.dtypes import Array
-from hyperinit.platforms.paddle import arrays, guards, internals, layouts, modules
+from hyperinit.platforms.paddle import aliases, arrays, guards, internals, layouts, modules
 from hyperinit.platforms.paddle.current import BLOCKS, Block
 from hyperinit.platforms.paddle.modules import Held
 from hyperinit.plugins import Recipe, TensorInfo, Unknown, as_dtype, cast
@@ -49,16 +49,15 @@ def _described(held: Held, lazy: _LazyRecipes) -> Iterator[TensorInfo]:
         recipe = Unknown(tuple(tensor.shape), tensor.dtype, _NO_INITIALIZER)
     else:
         return  # From `create_tensor`: a slot that an operator fills.
-    is_buffer = held.leaf in internals.own_buffers(layer)
+    # What a hook computes before each forward pass is no state of the model.
+    kind = "attribute" if internals.is_recomputed(layer, held.leaf) else held.kind
     yield TensorInfo(
         name=held.name,
         tensor=tensor,
         spec=spec,
         recipe=recipe,
-        kind=held.kind,
-        persistent=internals.is_persistent(layer, held.leaf)
-        if is_buffer
-        else held.kind != "attribute",
+        kind=kind,
+        persistent=held.persistent,
         rank=rank,
         local=spec.mesh is not None and not tensor.is_dist(),
         device=device_name(tensor.place) if stored else None,
@@ -103,6 +102,7 @@ def install(info: TensorInfo, values: Array, device: str) -> None:
             "placements": internals.placements_of(tensor),
         }
         local = paddle.Tensor(local, dims=list(tensor.shape), **layout)
+    aliases.note_filled(tensor)
     internals.replace_storage(tensor, local)
     guards.release_tensor(tensor)
 
@@ -123,8 +123,9 @@ def write(tensor: Any, values: Array) -> None:
 
 def finish(model: Any) -> None:
     """Take our guards off, unless a part of the model is still deferred."""
-    waiting = set()
-    for held in modules.tensors_of(model):
+    waiting, found = set(), modules.tensors_of(model)
+    aliases.share_memory(found)
+    for held in found:
         tensor = held.tensor
         if (
             tensor.is_dist()

@@ -170,6 +170,41 @@ def loaded_into_deferred_and_real_shards():
 
 
 @check
+def loaded_from_a_distributed_checkpoint_of_another_layout():
+    saved = built(lambda: parallelized(network(), line()), seed=1)
+    dist.save_state_dict(saved.state_dict(), "checkpoint")  # The ranks share their folder.
+    dist.barrier()
+    rows, whole = split_by_rows(deferred(network)), deferred(network)
+    read = [hyperinit.load(model, "checkpoint").bytes_read for model in (rows, whole)]
+    assert read[0] < read[1]
+    for model in (rows, whole):
+        assert_joins_into(model, built(network, seed=1))
+
+
+@check
+def loaded_from_a_file_into_shard_tensor_parameters_and_trained():
+    saved, path = built(network, seed=1), f"rank{dist.get_rank()}.pdparams"
+    paddle.save(saved.state_dict(), path)
+    model = parallelized(deferred(network), line())
+    hyperinit.load(model, path)
+    assert_joins_into(model, saved)
+    assert_trains_like(model, saved)
+
+
+@check
+def summary_counts_the_bytes_that_each_rank_gets():
+    model = parallelized(deferred(network), line())
+    before = hyperinit.summary(model)
+    parameters = hyperinit.materialize(model, seed=0).parameters()
+    held = sum(
+        values(each._local_value() if each.is_dist() else each).nbytes for each in parameters
+    )
+    for summary in (before, hyperinit.summary(model)):
+        assert summary.bytes_per_rank == [held] * dist.get_world_size()
+        assert "tp" in str(summary)
+
+
+@check
 def data_parallel_needs_the_weights_first():
     model = deferred(network)
     with pytest.raises(hyperinit.HyperinitError, match="is deferred"):

@@ -8,12 +8,12 @@ import paddle.distributed as dist
 import pytest
 from paddle import nn
 
-from hyperinit.platforms.paddle import formulas, internals, replay, writes
+from hyperinit.platforms.paddle import internals, recorder, replay, writes
 
 
 def test_every_operation_that_we_name_exists():
-    named = {*formulas.FORMULAS, *replay._RESHAPING, *writes._RANDOM, *writes._NEEDS_VALUES}
-    named |= {*writes._WRITTEN, *writes._REBINDING, *writes._NEEDS_SHAPE_ONLY}
+    named = {*writes.FORMULAS, *replay._RESHAPING, *recorder._RANDOM, *recorder._NEEDS_VALUES}
+    named |= {*recorder._WRITTEN, *recorder._REBINDING, *recorder._NEEDS_SHAPE_ONLY}
     known = {name for _, _, name in internals.operator_bindings()} | set(internals.TENSOR_METHODS)
     assert named - known == {"set_data"}  # Our name for the setter of `Tensor.data`.
     assert [name for name in internals.TENSOR_METHODS if not hasattr(paddle.Tensor, name)] == []
@@ -22,7 +22,7 @@ def test_every_operation_that_we_name_exists():
 def test_no_operator_that_sounds_random_is_unaccounted_for():
     names = {name for _, _, name in internals.operator_bindings() if "_grad" not in name}
     random = {name for name in names if any(word in name for word in ("rand", "gauss", "uniform"))}
-    assert random - writes._RANDOM == {
+    assert random - recorder._RANDOM == {
         "random_routing",
         "random_routing_",
     }  # It is given its noise.

@@ -258,8 +258,10 @@ def test_a_tensor_from_before_the_block_is_written_for_real():
     real = nn.Linear(3, 2)
     before = values(real.weight)
     with hyperinit.init_empty_weights(backend="paddle"), paddle.no_grad():
-        init.Uniform(5, 6)(real.weight)
-        real.bias[:1].uniform_(7, 8)
+        with pytest.warns(HyperinitWarning, match="seed has no effect"):
+            init.Uniform(5, 6)(real.weight)
+        with pytest.warns(HyperinitWarning, match="seed has no effect"):
+            real.bias[:1].uniform_(7, 8)
     assert (values(real.weight) > before).all()
     assert real.bias.tolist() == [pytest.approx(7.5, abs=0.5), 0]
 

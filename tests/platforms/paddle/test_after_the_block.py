@@ -1,0 +1,161 @@
+"""Loading, sharding, second blocks and saving, where tensors are tied or share their memory."""
+
+import copy
+import warnings
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle import nn
+from paddle.nn import initializer as init
+
+import hyperinit
+from hyperinit import HyperinitError, HyperinitWarning
+from tests.platforms.paddle.models import assert_same_weights, built, deferred, holding, values
+
+
+def linear():
+    return nn.Linear(4, 4, bias_attr=False)
+
+
+def pair():
+    return holding(a=linear(), b=linear())
+
+
+def tie(model):
+    model.b.weight = model.a.weight
+    return model
+
+
+def by_rows(tensor):
+    return dist.shard_tensor(tensor, dist.ProcessMesh([0, 1], ["tp"]), [dist.Shard(0)])
+
+
+@pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.spectral_norm])
+def test_a_normalised_layer_loads_without_a_warning(norm):
+    plain, model = norm(linear()), deferred(lambda: norm(linear()))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", HyperinitWarning)
+        hyperinit.load(model, plain.state_dict())
+    assert_same_weights(model, plain)
+    np.testing.assert_array_equal(*(values(each(paddle.eye(4))) for each in (model, plain)))
+
+
+@pytest.mark.parametrize("dtype", [None, "float64"])
+def test_views_follow_loaded_weights(dtype):
+    def build():
+        fused, layer = paddle.randn([4, 4]), linear()
+        model = holding(q=nn.Parameter(fused[:2]), k=nn.Parameter(fused[2:]), fused=fused, l=layer)
+        model.columns, model.listed = layer.weight.detach()[:, 1:3], [layer.weight.detach().T]
+        return model
+
+    plain, model = build(), deferred(build)
+    hyperinit.load(model, plain.state_dict(), seed=0, dtype=dtype)
+    for get in (lambda m: m.q, lambda m: m.fused, lambda m: m.columns, lambda m: m.listed[0]):
+        np.testing.assert_array_equal(values(get(model)), values(get(plain)))
+
+
+def on_one_memory():
+    model = pair()
+    model.b.weight.data = model.a.weight.data
+    return model
+
+
+def test_parameters_on_one_memory_stay_equal_in_training():
+    model = built(on_one_memory)
+    model.a(paddle.ones([1, 4])).sum().backward()
+    paddle.optimizer.SGD(1.0, model.parameters()).step()
+    np.testing.assert_array_equal(values(model.b.weight), values(built(pair).a.weight) - 1)
+
+
+def test_loaded_values_part_parameters_on_one_memory_with_a_warning():
+    model = deferred(on_one_memory)
+    with pytest.warns(HyperinitWarning, match="no longer share"):
+        hyperinit.load(model, {"b.weight": paddle.ones([4, 4])}, missing="init", seed=0)
+    assert (values(model.b.weight) == 1).all()
+
+
+def test_overlapping_parameters_keep_their_loaded_values():
+    def build():
+        fused = paddle.randn([3])
+        return holding(a=nn.Parameter(fused[:2]), b=nn.Parameter(fused[1:]), fused=fused)
+
+    model = deferred(build)
+    with pytest.warns(HyperinitWarning, match="no longer share"):
+        hyperinit.load(model, {"a": np.ones(2), "b": np.zeros(2)}, seed=0)
+    assert (model.a.tolist(), model.b.tolist()) == ([1, 1], [0, 0])
+
+
+def copies():
+    first = linear()
+    return holding(a=first, b=copy.deepcopy(first))
+
+
+SECOND_BLOCKS = {
+    "tie": (pair, tie),
+    "values": (pair, lambda model: model.b.weight.set_value(model.a.weight)),
+    "copy": (pair, lambda model: setattr(model, "b", copy.deepcopy(model.a))),
+    "new draw": (copies, lambda model: init.Normal()(model.a.weight)),
+}
+
+
+@pytest.mark.parametrize("name", SECOND_BLOCKS)
+def test_a_stage_gets_the_whole_models_weights_after_a_second_block(name):
+    build, change = SECOND_BLOCKS[name]
+    whole = deferred(build)
+    stage = copy.deepcopy(whole)
+    deferred(lambda: (change(whole), change(stage)))
+    del stage.a
+    assert_same_weights(*(hyperinit.materialize(each, seed=0).b for each in (stage, whole)))
+
+
+def test_a_second_block_does_not_hide_renumbered_layers():
+    model = deferred(lambda: holding(layers=nn.LayerList([linear(), linear()])))
+    del model.layers[0]
+    deferred(lambda: init.Normal()(model.layers[0].weight))
+    with pytest.warns(HyperinitWarning, match="renumbered"):
+        hyperinit.materialize(model, seed=0)
+
+
+@pytest.mark.parametrize("run", [deferred, lambda work: work()], ids=["in a block", "outside"])
+def test_a_tied_weight_and_a_buffer_can_be_sharded(run):
+    def build():
+        return tie(holding(a=linear(), b=linear(), noise=paddle.randn([4, 4])))
+
+    def shard():
+        model.a.weight = by_rows(model.a.weight)
+        model.b.weight = by_rows(model.b.weight)
+        model.register_buffer("noise", by_rows(model.noise))
+
+    model, whole = deferred(build), built(build)
+    run(shard)
+    hyperinit.materialize(model, seed=0)
+    for get in (lambda m: m.a.weight, lambda m: m.b.weight, lambda m: m.noise):
+        np.testing.assert_array_equal(values(get(model)._local_value()), values(get(whole))[:2])
+
+
+@pytest.mark.parametrize("run", [deferred, lambda work: work()], ids=["in a block", "outside"])
+def test_a_write_to_a_deferred_local_part_is_refused(run):
+    layer = deferred(linear)
+    layer.weight = by_rows(layer.weight)
+    with pytest.raises(HyperinitError, match="local part would be lost"):
+        run(lambda: layer.weight._local_value().set_value(paddle.ones([2, 4])))
+
+
+SAVERS = {
+    "model.pdparams": paddle.save,
+    "model.safetensors": lambda state, path: paddle.save(state, path, safetensors=True),
+    "distributed": dist.save_state_dict,
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_saving_in_a_block_writes_the_values_that_the_model_gets(name, tmp_path):
+    if name.endswith("safetensors"):
+        pytest.importorskip("safetensors")
+    model, loaded = deferred(linear), deferred(linear)
+    with pytest.warns(HyperinitWarning, match="read a random value"):
+        deferred(lambda: SAVERS[name](model.state_dict(), str(tmp_path / name)))
+    hyperinit.load(loaded, tmp_path / name, saved_by="paddle")
+    assert_same_weights(loaded, hyperinit.materialize(model, seed=0))
