@@ -57,8 +57,9 @@ def shrunk(model_class: type[PreTrainedModel], default: PreTrainedConfig) -> Pre
         kept, (kinds, sizes) = [], measured([])
     for depth in (2, 4, 8):  # A hybrid may need several layers to show all of its kinds.
         try_changes(list(_changes(_changed(default, kept), _DEPTH, depth)))
+    shallow = _changed(default, kept)
     try_changes(
-        [*_changes(default, _TOKEN, 7), *_changes(default, _FEW, 4), *_narrower(default, 32)]
+        [*_changes(default, _TOKEN, 7), *_changes(default, _FEW, 4), *_narrower(shallow, 32)]
     )
     for unit in (48, 128):  # for sizes that must be divisible by three, or by much
         if sum(sizes) > _PLENTY:
