@@ -31,7 +31,7 @@ with tempfile.TemporaryDirectory(dir=arguments.out) as folder:
             print(f"{JOBS[name].title}: round {turn + 1}", file=sys.stderr)
             first = turn % len(contenders)
             for contender in contenders[first:] + contenders[:first]:
-                results[name][contender.label].append(contender.run(folder))
+                results[name][contender.label].append(contender.run(folder, JOBS[name].recycled))
         (arguments.out / "samples.json").write_text(json.dumps(results, indent=1))
 
 print(report.targets_table(results), report.times_table(results), sep="\n\n")

@@ -1,7 +1,7 @@
 """Who competes at what, and the targets."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.measure import MIB, Contender
 
@@ -22,6 +22,7 @@ class Job:
     contenders: list[Contender]
     targets: tuple[Target, ...] = ()
     charted: bool = False
+    recycled: bool = False  # Each contender frees 4 GiB just before its clock starts.
 
 
 def speed(peer, times, ours="hyperinit"):
@@ -37,6 +38,11 @@ def time(peer, times, ours="hyperinit"):
 def overhead(ours="hyperinit", share=1.0):
     claim = f"{ours}: peak above the weights{'' if share == 1 else ' and 5%'}, MiB"
     return Target(claim, lambda f: (f[ours]["peak"] - share * f[ours]["held"]) / MIB, at_most=128)
+
+
+def above_numpy(ours):
+    claim = f"{ours}: time above NumPy's, ms"
+    return Target(claim, lambda f: 1000 * (f[ours]["seconds"] - f["NumPy"]["seconds"]), at_most=50)
 
 
 def loader(label, name, cache="warm", **options):
@@ -78,6 +84,17 @@ def pair(function, labels):
     return [Contender(label, function, (argument,)) for label, argument in labels.items()]
 
 
+def on_recycled_memory(job, labels, targets):
+    contenders = [each for each in job.contenders if each.label in labels]
+    title = f"{job.title}, recycled memory"
+    return replace(job, title=title, contenders=contenders, targets=targets, recycled=True)
+
+
+IMPORTS = {
+    "hyperinit": "import hyperinit",
+    "every public name": "from hyperinit import *",
+    "NumPy": "import numpy",
+}
 LIBRARIES = {"hyperinit": "hyperinit", "accelerate": "accelerate"}
 
 JOBS = {
@@ -150,13 +167,18 @@ JOBS = {
     "cold": Job("Load, cold cache", whole_loads("cold"), charted=True),
     "import": Job(
         "Import",
-        pair("machine.import_module", {"hyperinit": "hyperinit", "NumPy": "numpy"}),
-        (
-            Target(
-                "hyperinit: time above NumPy's, ms",
-                lambda f: 1000 * (f["hyperinit"]["seconds"] - f["NumPy"]["seconds"]),
-                at_most=50,
-            ),
-        ),
+        pair("machine.run_import", IMPORTS),
+        (above_numpy("hyperinit"), above_numpy("every public name")),
+    ),
+}
+JOBS |= {
+    "float32-recycled": on_recycled_memory(
+        JOBS["float32"], ["hyperinit", "PyTorch"], (speed("PyTorch", 5),)
+    ),
+    "load-recycled": on_recycled_memory(
+        JOBS["load"], ["hyperinit", "a plain threaded read"], (time("a plain threaded read", 1.25),)
+    ),
+    "cast-recycled": on_recycled_memory(
+        JOBS["cast"], ["hyperinit", "transformers"], (speed("transformers", 1),)
     ),
 }

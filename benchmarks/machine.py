@@ -1,6 +1,5 @@
 """What the machine can do at best, and what needs no framework."""
 
-import importlib
 import math
 import mmap
 import os
@@ -52,6 +51,6 @@ def read_once(cache):
     assert memory[8:9] == b"{"
 
 
-def import_module(name):
+def run_import(statement):
     with clock():
-        importlib.import_module(name)
+        exec(statement, {})

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import json
+import mmap
 import re
 import subprocess
 import sys
@@ -12,6 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MIB = 2**20
+_RECYCLED = 4096 * MIB
+_SETTLING_SECONDS = 4
+_STARTED = time.monotonic()
 _figures = {}
 
 
@@ -23,9 +27,11 @@ class Contender:
     function: str
     arguments: tuple = ()
 
-    def run(self, folder):
+    def run(self, folder, recycled=False):
         command = [sys.executable, "-m", __name__, self.function, json.dumps(self.arguments)]
-        done = subprocess.run([*command, folder], capture_output=True, text=True)
+        done = subprocess.run(
+            [*command, folder, "recycled" if recycled else "idle"], capture_output=True, text=True
+        )
         if done.returncode:
             raise RuntimeError(f"{self.label} failed:\n{done.stderr}")
         return json.loads(re.search("^FIGURES (.*)", done.stdout, re.MULTILINE)[1])
@@ -39,10 +45,21 @@ def _memory(field):
 def clock():
     """Measure seconds, and how far resident memory peaks above where it stood."""
     gc.collect()
+    if sys.argv[4] == "recycled":
+        _recycle_memory()
+    else:  # A contender with few imports must not inherit what the one before has just freed.
+        time.sleep(max(0, _SETTLING_SECONDS - (time.monotonic() - _STARTED)))
     Path("/proc/self/clear_refs").write_text("5")
     before, start = _memory("VmRSS"), time.perf_counter()
     yield
     note(seconds=time.perf_counter() - start, peak=_memory("VmHWM") - before)
+
+
+def _recycle_memory():
+    """A hypervisor may take free pages back, and then the next fault on each is its own."""
+    with mmap.mmap(-1, _RECYCLED, flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[::4096] = bytes(_RECYCLED // 4096)
 
 
 def note(**figures):

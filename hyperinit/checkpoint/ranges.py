@@ -73,11 +73,12 @@ class FileRange(InFile):
         if run == out.size * itemsize and out.dtype == self.dtype and out.flags.c_contiguous:
             self._read(offset, out, context)
             return
-        # Short runs are picked out of a mapped window, which spares a system call for each.
-        scattered = run < min(span, _LONG_RUN_BYTES) and span > _LONG_RUN_BYTES
+        # A mapped window spares short runs a system call each, and a cast one copy.
+        worth_mapping = run < _LONG_RUN_BYTES or (run == span and out.dtype != self.dtype)
+        windowed = worth_mapping and span > _LONG_RUN_BYTES
         if local is None:
             limit = REQUEST_BYTES if _widest_gap(out.shape, strides) <= _REQUEST_GAP_BYTES else 0
-        elif scattered:
+        elif windowed:
             limit = _WINDOW_BYTES
         else:
             limit = _SCRATCH_BYTES if span <= max(run, _LONG_RUN_BYTES) else 0
@@ -90,7 +91,7 @@ class FileRange(InFile):
                     self._copy(offset + start * strides[0], strides[1:], part[0, ...], context)
                 else:
                     self._copy(offset + start * strides[0], strides, part, context)
-        elif local and scattered:
+        elif local and windowed:
             with _windows:
                 if (window := local.map(offset, span)) is None:
                     self._copy_through_scratch(offset, span, strides, out, context)

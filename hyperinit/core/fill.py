@@ -22,7 +22,9 @@ from hyperinit.core.targets import Target, remember_layout
 
 _SLAB_BYTES = 8 << 20  # one thread's task
 _INLINE_BYTES = 128 << 10  # Less than this is not worth handing to a thread.
-_AHEAD_BYTES = 64 << 20  # how far filling may run ahead of installing
+_STAGED_BYTES = 64 << 20  # of extra memory, for tensors that are written in place
+# Allocating this far ahead keeps the threads busy, and lets neighbours share huge pages.
+_AHEAD_BYTES = 1 << 30
 
 
 @dataclass
@@ -82,9 +84,8 @@ def fill(
     try:
         with progress_bar(label, sum(j.nbytes for j in jobs), progress, backend.rank()) as advance:
             for job in jobs:
-                # Threads never run dry between tensors, but a staged one is extra memory.
-                extra = job.nbytes if job.in_place else 0
-                while len(running) > (0 if extra else 1) and ahead + extra > _AHEAD_BYTES:
+                limit = _STAGED_BYTES - job.nbytes if job.in_place else _AHEAD_BYTES
+                while running and ahead > limit:
                     complete_oldest()
                 started = _Started(job, _allocate(backend, job))
                 small = job.nbytes < _INLINE_BYTES and not io_threads
