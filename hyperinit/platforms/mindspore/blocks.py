@@ -17,7 +17,7 @@ from mindspore import Parameter, Tensor, nn
 
 from hyperinit.core.dtypes import FLOAT32
 from hyperinit.core.stream import Distribution
-from hyperinit.platforms.mindspore import deferred, internals, operators, replay
+from hyperinit.platforms.mindspore import deferred, internals, recorder, replay
 from hyperinit.platforms.mindspore.arrays import mindspore_dtype, moved, numpy_dtype
 from hyperinit.platforms.mindspore.current import BLOCKS, Block, Notes, recording
 from hyperinit.platforms.mindspore.records import (
@@ -195,7 +195,7 @@ def _write_real(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> A
 
 def _draw_in_place(name: str, original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     if not record_of(tensor):
-        operators.warn_of_fixed_draw(name)
+        recorder.warn_of_fixed_draw(name)
     return original(tensor, *args, **kwargs)
 
 
@@ -262,8 +262,8 @@ def _run_primitive(original: Function, primitive: Any, name: str, args: Any) -> 
         return _drawn(args[0], FLOAT32, _DRAWING_PRIMITIVES[name])
     if replay.holds_deferred(args):  # MindSpore would miss those that are in a list.
         return deferred.operate(name, original, (primitive, name, args), {})
-    if operators.is_random(name, primitive):
-        operators.warn_of_fixed_draw(name)
+    if recorder.is_random(name, primitive):
+        recorder.warn_of_fixed_draw(name)
     return original(primitive, name, args)
 
 

@@ -19,7 +19,7 @@ from mindspore.common.initializer import Initializer, initializer
 from hyperinit.core.dtypes import Array
 from hyperinit.core.errors import warn
 from hyperinit.core.indexing import is_basic
-from hyperinit.platforms.mindspore import internals, operators, replay, writes
+from hyperinit.platforms.mindspore import internals, recorder, replay, writes
 from hyperinit.platforms.mindspore.arrays import mindspore_dtype, numpy_dtype, to_tensor
 from hyperinit.platforms.mindspore.current import recording, suspended
 from hyperinit.platforms.mindspore.records import (
@@ -38,7 +38,7 @@ class _Refusal(Initializer):
     """Stands where MindSpore looks for the initialiser that would fill the whole tensor."""
 
     def __call__(self, array: Array) -> NoReturn:
-        raise operators.still_deferred(f"A tensor of shape {array.shape}")
+        raise recorder.still_deferred(f"A tensor of shape {array.shape}")
 
 
 REFUSAL = _Refusal()
@@ -94,7 +94,7 @@ def realize(tensor: Any) -> None:
 def operate(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    return _as_tensors(operators.operate(name, function, args, kwargs))
+    return _as_tensors(recorder.operate(name, function, args, kwargs))
 
 
 def _as_tensors(results: Any) -> Any:
@@ -124,7 +124,7 @@ class Deferred(internals.TensorHooks):
 
     def _hyperinit_values(self: Any) -> Array:
         if not recording():
-            raise operators.still_deferred(operators.label(self))
+            raise recorder.still_deferred(recorder.label(self))
         return values_now(_record(self).recipe)
 
     def asnumpy(self: Any) -> Array:
@@ -139,15 +139,15 @@ class Deferred(internals.TensorHooks):
         return bytes(self._hyperinit_values().tobytes())
 
     def to_dlpack(self: Any) -> NoReturn:
-        raise operators.still_deferred(operators.label(self))
+        raise recorder.still_deferred(recorder.label(self))
 
     def init_data(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not recording():
-            raise operators.still_deferred(operators.label(self))
+            raise recorder.still_deferred(recorder.label(self))
         return self
 
     def move_to(self: Any, to: str, blocking: bool = True) -> NoReturn:
-        raise operators.cannot_move(self, to)
+        raise recorder.cannot_move(self, to)
 
     @property
     def data(self: Any) -> Any:
@@ -197,7 +197,7 @@ class Deferred(internals.TensorHooks):
 
     def __reduce_ex__(self: Any, protocol: object) -> NoReturn:
         raise RecipeError(
-            f"{operators.label(self)} is deferred, and recipes cannot be pickled. Materialise the "
+            f"{recorder.label(self)} is deferred, and recipes cannot be pickled. Materialise the "
             "model first, or build it in the process that needs it."
         )
 
@@ -217,13 +217,13 @@ class DeferredParameter(Deferred):
     @property
     def __self__(self: Any) -> NoReturn:
         if internals.is_asked_by_compiler():
-            raise _NotCompilableError(operators.still_deferred(operators.label(self)))
+            raise _NotCompilableError(recorder.still_deferred(recorder.label(self)))
         raise AttributeError("__self__")
 
     @property
     def name(self: Any) -> Any:
         if internals.is_asked_by_compiler():
-            warn(str(error := operators.still_deferred(operators.label(self))))
+            warn(str(error := recorder.still_deferred(recorder.label(self))))
             raise error
         return Parameter.name.fget(self)
 

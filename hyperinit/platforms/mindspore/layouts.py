@@ -17,7 +17,7 @@ from hyperinit.core.layout import Placement, as_int
 from hyperinit.core.recipes import Cast
 from hyperinit.core.sources import Mosaic, Reshape, View
 from hyperinit.core.stream import derive_key
-from hyperinit.platforms.mindspore.operators import label
+from hyperinit.platforms.mindspore.recorder import label
 from hyperinit.platforms.mindspore.records import record_of
 from hyperinit.plugins import Constant, Draw, Pointwise, Recipe, Replay, Sampler, UsageError
 

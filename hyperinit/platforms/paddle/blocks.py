@@ -10,34 +10,34 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from hyperinit.platforms.paddle import handlers, internals, settling
+from hyperinit.platforms.paddle import functions, internals, settling
 from hyperinit.platforms.paddle.current import BLOCKS, Block, outside_blocks
-from hyperinit.platforms.paddle.handlers import Function
+from hyperinit.platforms.paddle.functions import Function
 from hyperinit.platforms.paddle.recorder import dispatch
 from hyperinit.platforms.paddle.replay import Call
 from hyperinit.plugins import UsageError, patched
 
 _HANDLED: list[tuple[Any, str, Function]] = [
-    (internals.Initializer, "__call__", handlers.initialize_now),
-    (paddle.Tensor, "__init__", handlers.new_tensor),
-    (paddle.Tensor, "__deepcopy__", handlers.deep_copy),
-    (paddle.Tensor, internals.LOCAL_METHOD, handlers.local_part),
-    (internals.Parameter, "__init_by_shape__", handlers.new_parameter),
-    (internals.Parameter, "__init_by_tensor__", handlers.new_parameter_from),
-    (internals.Parameter, "__deepcopy__", handlers.deep_copy),
-    (internals.Parameter, internals.COPY_METHOD, handlers.copy_to),
-    (internals.Parameter, "set_init_func", handlers.set_init_function),
-    (internals.Parameter, "initialize", handlers.initialize_lazy),
-    (nn.Layer, "__init__", handlers.new_layer),
-    (nn.Layer, "__setstate__", handlers.new_layer),
-    (nn.Layer, "__setattr__", handlers.register),
-    (nn.Layer, "register_buffer", handlers.register_buffer),
-    (nn.Layer, internals.CAST_METHOD, handlers.cast_tensor),
-    (nn.Embedding, "__init__", handlers.new_embedding),
-    (internals.RNNBase, "flatten_parameters", handlers.flatten),
-    (*internals.FUSING, handlers.fuse),
-    *((*each, handlers.reshard) for each in internals.RESHARDING),
-    *((*each, handlers.save) for each in internals.SAVING),
+    (internals.Initializer, "__call__", functions.initialize_now),
+    (paddle.Tensor, "__init__", functions.new_tensor),
+    (paddle.Tensor, "__deepcopy__", functions.deep_copy),
+    (paddle.Tensor, internals.LOCAL_METHOD, functions.local_part),
+    (internals.Parameter, "__init_by_shape__", functions.new_parameter),
+    (internals.Parameter, "__init_by_tensor__", functions.new_parameter_from),
+    (internals.Parameter, "__deepcopy__", functions.deep_copy),
+    (internals.Parameter, internals.COPY_METHOD, functions.copy_to),
+    (internals.Parameter, "set_init_func", functions.set_init_function),
+    (internals.Parameter, "initialize", functions.initialize_lazy),
+    (nn.Layer, "__init__", functions.new_layer),
+    (nn.Layer, "__setstate__", functions.new_layer),
+    (nn.Layer, "__setattr__", functions.register),
+    (nn.Layer, "register_buffer", functions.register_buffer),
+    (nn.Layer, internals.CAST_METHOD, functions.cast_tensor),
+    (nn.Embedding, "__init__", functions.new_embedding),
+    (internals.RNNBase, "flatten_parameters", functions.flatten),
+    (*internals.FUSING, functions.fuse),
+    *((*each, functions.reshard) for each in internals.RESHARDING),
+    *((*each, functions.save) for each in internals.SAVING),
 ]
 
 
@@ -67,11 +67,11 @@ def patches() -> Iterator[None]:
             stack.enter_context(patched(tensor, name, _recorded(name, getattr(tensor, name))))
         accessors = _recorded("data", data.__get__), _recorded("set_data", data.__set__)
         stack.enter_context(patched(tensor, "data", property(*accessors)))
-        getter = _in_block(place.__get__, handlers.get_place)
+        getter = _in_block(place.__get__, functions.get_place)
         stack.enter_context(patched(tensor, "place", property(getter)))
         for kind in internals.SETTINGS:
             name = "__call__" if "__call__" in vars(kind) else "forward"
-            stack.enter_context(_around(kind, name, functools.partial(handlers.initialize, kind)))
+            stack.enter_context(_around(kind, name, functools.partial(functions.initialize, kind)))
         for owner, name, handler in _HANDLED:
             stack.enter_context(_around(owner, name, handler))
         yield

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from hyperinit.platforms.torch import cells, internals
 from hyperinit.platforms.torch.arrays import CPU, META
 from hyperinit.platforms.torch.calls import swapped
-from hyperinit.platforms.torch.guards import is_guard
+from hyperinit.platforms.torch.conditions import is_guard
 from hyperinit.platforms.torch.initializers import skipped_recipe
 from hyperinit.platforms.torch.tracker import Tracker
 
