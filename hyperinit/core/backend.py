@@ -12,7 +12,7 @@ from typing import Any, Literal
 from hyperinit.core.boxes import Box, Shape
 from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.layout import TensorSpec
-from hyperinit.core.memory import host_array
+from hyperinit.core.memory import host_array, thread_count
 from hyperinit.core.origins import Origin
 from hyperinit.core.sources import Source
 from hyperinit.core.stream import Distribution, Key
@@ -131,3 +131,6 @@ class Backend(ABC):
     def rank(self) -> int | None:
         """This process's rank, if it has one."""
         return int(os.environ["RANK"]) if os.environ.get("RANK", "").isdigit() else None
+
+    def _threads(self) -> int:
+        return thread_count(os.environ)

@@ -13,7 +13,7 @@ from hyperinit.core import boxes, kernel
 from hyperinit.core.backend import Backend, DeviceBuffer
 from hyperinit.core.boxes import Box
 from hyperinit.core.dtypes import Array, DType
-from hyperinit.core.memory import HUGE_PAGE, host_array, thread_count
+from hyperinit.core.memory import HUGE_PAGE, host_array
 from hyperinit.core.progress import progress_bar
 from hyperinit.core.recipes import Cast, Draw, Sampler, is_portable
 from hyperinit.core.sources import Context, Mosaic, Source, View, viewed_box
@@ -67,7 +67,7 @@ def fill(
     Whatever goes wrong, each tensor is either done or as it was.
     ``io_threads`` is for sources that wait more than they compute.
     """
-    threads = io_threads or thread_count()
+    threads = io_threads or backend._threads()
     pool = ThreadPoolExecutor(threads, "hyperinit")
     running: deque[_Started] = deque()
     reads: list[int] = []

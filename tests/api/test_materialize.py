@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 
 import hyperinit
 from hyperinit import HyperinitError, HyperinitWarning, Mesh, Partial, Shard, ShardPlan, materialize
-from hyperinit.core import fill, kernel, memory
+from hyperinit.core import fill, kernel
 from hyperinit.core.stream import derive_key
 from hyperinit.plugins import (
     Constant,
@@ -73,7 +73,7 @@ def test_the_shards_of_any_layout_join_into_the_whole(spec):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_threads_and_slabs_do_not_change_the_bits(monkeypatch, threads):
-    monkeypatch.setattr(fill, "thread_count", lambda: threads)
+    monkeypatch.setattr(toy.ToyBackend, "_threads", lambda self: threads)
     for name, size in {"_SLAB_BYTES": 1000, "_INLINE_BYTES": 0, "_AHEAD_BYTES": 50_000}.items():
         monkeypatch.setattr(fill, name, size)
     model = materialize(Model({name: normal(70, 301) for name in "abc"}), seed=0)
@@ -85,7 +85,7 @@ def test_threads_and_slabs_do_not_change_the_bits(monkeypatch, threads):
 def test_threads_follow_affinity_and_omp_num_threads(monkeypatch, asked, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(6)), raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
-    assert memory.thread_count() == expected
+    assert toy.ToyBackend()._threads() == expected
 
 
 def test_draws_are_numbered_in_the_order_made():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,6 +12,7 @@ import paddle
 from hyperinit import TensorSpec
 from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import Array, DType
+from hyperinit.core.memory import environment_at_start, thread_count
 from hyperinit.platforms.paddle import arrays, blocks, internals, layouts, tensors
 from hyperinit.platforms.paddle.current import outside_blocks, take_seed
 from hyperinit.plugins import Backend, DeviceBuffer, TensorInfo
@@ -71,3 +73,8 @@ class PaddleBackend(Backend):
             if paddle.distributed.get_world_size() > 1
             else super().rank()
         )
+
+    def _threads(self) -> int:
+        """Importing Paddle sets ``OMP_NUM_THREADS`` to 1 if the user had not set it."""
+        own_choice = os.environ.get("OMP_NUM_THREADS") != "1"
+        return thread_count(os.environ if own_choice else environment_at_start())

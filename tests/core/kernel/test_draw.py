@@ -82,8 +82,9 @@ def test_any_box_gets_its_values_and_nothing_else_is_written(
     strides, cut = placement
     (memory, out), (expected_memory, expected) = cut(dtype), cut(dtype)
     kernel.draw(distribution, key, out, offset, strides)
+    values = expected_at(distribution, key, out.shape, offset, strides)
     with np.errstate(all="ignore"):
-        expected[...] = expected_at(distribution, key, out.shape, offset, strides)
+        expected[...] = np.clip(values, -448, 448) if dtype is ml_dtypes.float8_e4m3fn else values
     assert memory.tobytes() == expected_memory.tobytes()
 
 

@@ -69,7 +69,7 @@ def stand_in(monkeypatch):
         return lambda *arguments: method(*arguments[:-1], "cpu:0")
 
     def start(link, threads=2):
-        monkeypatch.setattr(fill, "thread_count", lambda: threads)
+        monkeypatch.setattr("hyperinit.plugins.Backend._threads", lambda self: threads)
         monkeypatch.setattr(accelerator, "_link_to", lambda device: link)
         monkeypatch.setattr(accelerator, "_WORTH_A_KERNEL", 1000)
         monkeypatch.setattr(TorchBackend, "allocate", elsewhere(TorchBackend.allocate))
