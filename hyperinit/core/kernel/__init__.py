@@ -41,19 +41,19 @@ def draw(
     if len(strides) != out.ndim:
         raise UsageError(f"Give one stride for each dimension of {out.shape}, not {strides}.")
     transform = transform_of(distribution)
-    if variant is None:
-        _warn_once_of_absence()
-        reference.draw(transform, key, out, offset, strides)
-    elif out.dtype in _FORMATS:
-        form = _FORMATS[out.dtype]
-        native.draw(variant, transform, key.words, out, form, int(offset), tuple(strides))
-    else:
+    if out.dtype not in _FORMATS:
         for box in slabs(out.shape, _SCRATCH_ELEMENTS):
             piece = out[index_of(box)]
             corner = sum(span.start * stride for span, stride in zip(box, strides, strict=True))
             values = np.empty(piece.shape, FLOAT32)
             draw(distribution, key, values, offset + corner, strides)
             convert(values, piece)
+    elif variant is None:
+        _warn_once_of_absence()
+        reference.draw(transform, key, out, offset, strides)
+    else:
+        form = _FORMATS[out.dtype]
+        native.draw(variant, transform, key.words, out, form, int(offset), tuple(strides))
 
 
 def erfinv(values: Array) -> Array:
