@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 import weakref
 from typing import Any
@@ -55,5 +54,5 @@ def _mesh(device_mesh: Any) -> Mesh:
 
 
 def _chunks(size: int, parts: int) -> list[int]:
-    chunk = math.ceil(size / parts)
-    return [len(range(size)[part * chunk : (part + 1) * chunk]) for part in range(parts)]
+    split = TensorSpec((size,), "bool", Mesh(parts=parts), Shard(0))
+    return [split.local_shape(part)[0] for part in range(parts)]
