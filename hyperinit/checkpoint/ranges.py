@@ -13,7 +13,7 @@ from hyperinit.core import boxes, kernel
 from hyperinit.core.boxes import Box, Shape
 from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.errors import CheckpointError
-from hyperinit.core.sources import Axis, Context, Mosaic, Source, View, viewed_box, walk
+from hyperinit.core.sources import Axis, Context, Source, reaching, walk
 
 REMOTE_THREADS = 8
 REQUEST_BYTES = 4 << 20
@@ -155,21 +155,11 @@ class Lazy(InFile):
         self.resolve().fill(box, out, context)
 
 
-def read_headers(source: Source, box: Box | None = None) -> None:
-    """Check now the headers that filling a box, by default all of the source, would read."""
-    box = boxes.whole(source.shape) if box is None else box
-    if not boxes.volume(box):
-        return
-    if isinstance(source, Lazy):
-        source.resolve()
-    elif isinstance(source, Mosaic):
-        for piece in source.pieces_in(box):
-            read_headers(piece.source, piece.inner)
-    elif isinstance(source, View):
-        read_headers(source.base, viewed_box(source.axes, box))
-    else:
-        for each in source.inputs:
-            read_headers(each, box if each.shape == source.shape else None)
+def read_headers(source: Source) -> None:
+    """Check now the headers that filling the source would read."""
+    for each in reaching(source):
+        if isinstance(each, Lazy) and 0 not in each.shape:
+            each.resolve()
 
 
 class Unreadable(InFile):

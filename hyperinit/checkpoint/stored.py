@@ -12,13 +12,13 @@ import numpy as np
 
 from hyperinit.checkpoint.paths import CheckpointPath
 from hyperinit.checkpoint.ranges import FileRange, extent, row_major, unreadable_in
-from hyperinit.core import boxes
 from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import FLOAT32, Array, DType, as_dtype, is_floating
 from hyperinit.core.errors import CheckpointError, UsageError, UsageTypeError
 from hyperinit.core.indexing import read_index
+from hyperinit.core.joining import concatenated, fit_together
 from hyperinit.core.recipes import Values
-from hyperinit.core.sources import Context, Mosaic, Piece, Source
+from hyperinit.core.sources import Context, Mosaic, Source
 
 MAX_DIMENSIONS = 32
 MAX_EXPANDED_BYTES = 64 << 20  # of a tensor whose strides repeat elements
@@ -77,7 +77,8 @@ def concat(tensors: Iterable[StoredTensor | Array], dim: int) -> StoredTensor:
     if not hasattr(dim, "__index__") or not -len(first) <= dim < len(first):
         raise UsageError(f"Tensors of shape {first} have no dimension {dim!r} to be joined along.")
     dim = operator.index(dim) % len(first)
-    if len({(len(p.shape), p.shape[:dim], p.shape[dim + 1 :]) for p in parts}) > 1:
+    sources = [part._source for part in parts]
+    if not fit_together(sources, dim):
         raise UsageError(
             f"The shapes {[part.shape for part in parts]} cannot be joined along dimension {dim}: "
             "they must agree in all others."
@@ -89,14 +90,7 @@ def concat(tensors: Iterable[StoredTensor | Array], dim: int) -> StoredTensor:
             "weights out differently. Read those of one with numpy.asarray, and arrange them as "
             "the other does."
         )
-    pieces, end = [], 0
-    for part in parts:
-        inner = boxes.whole(part.shape)
-        start, end = end, end + part.shape[dim]
-        place = (*inner[:dim], range(start, end), *inner[dim + 1 :])
-        pieces.append(Piece(place, part._source, inner))
-    shape = (*first[:dim], end, *first[dim + 1 :])
-    source = Mosaic(shape, _common_dtype(parts), pieces) if parts[1:] else parts[0]._source
+    source = concatenated(sources, dim, _common_dtype(parts))
     return StoredTensor(source, savers[0] if savers else None)
 
 

@@ -10,10 +10,11 @@ from hyperinit.core.backend import Backend
 from hyperinit.core.devices import is_among
 from hyperinit.core.errors import RecipeError, UsageError, listing, warn
 from hyperinit.core.fill import Job
+from hyperinit.core.joining import cut
 from hyperinit.core.localize import localize, unknown_global_form
-from hyperinit.core.recipes import Unknown, Unwritten, Values, draws_in
+from hyperinit.core.recipes import Unwritten, Values, draws_in, unknown_in
 from hyperinit.core.seeding import draw_keys
-from hyperinit.core.sources import Source, cut, walk
+from hyperinit.core.sources import Source, reaching
 from hyperinit.core.stream import Key
 from hyperinit.core.targets import Target
 
@@ -26,10 +27,9 @@ def recipe_jobs(targets: Sequence[Target]) -> list[Job]:
     unknown: dict[str, list[str]] = {}
     unwritten = []
     for target, recipe in deferred:
-        sources = walk(recipe)
-        if cause := next((source for source in sources if isinstance(source, Unknown)), None):
+        if cause := unknown_in(recipe):
             unknown.setdefault(cause.reason, []).append(target.info.name)
-        elif 0 not in recipe.shape and any(isinstance(source, Unwritten) for source in sources):
+        elif 0 not in recipe.shape and any(isinstance(s, Unwritten) for s in reaching(recipe)):
             unwritten.append(target.info.name)
     if unknown:
         raise RecipeError("\n".join(f"Tensor {listing(n)} {why}" for why, n in unknown.items()))

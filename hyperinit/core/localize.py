@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TypeAlias
 
 from hyperinit.core.errors import RecipeError
+from hyperinit.core.joining import cut
 from hyperinit.core.layout import Shard, TensorSpec, held_spans, splits
 from hyperinit.core.recipes import Cast, Draw, Pointwise
-from hyperinit.core.sources import Mosaic, Reshape, Source, View, cut
+from hyperinit.core.sources import Mosaic, Reshape, Source, View
 
 # For the dimensions of a source that are split: which dimension of the tensor each one is.
 _SplitDims: TypeAlias = dict[int, int]

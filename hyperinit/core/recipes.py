@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
@@ -13,7 +14,7 @@ from hyperinit.core import boxes, kernel
 from hyperinit.core.boxes import Box, Shape
 from hyperinit.core.dtypes import FLOAT32, Array, DType, as_dtype, is_floating
 from hyperinit.core.errors import RecipeError, UsageError
-from hyperinit.core.sources import SCRATCH, Axis, Context, Source, walk
+from hyperinit.core.sources import SCRATCH, Axis, Context, Elementwise, Source, reaching, walk
 from hyperinit.core.stream import Distribution, Key
 
 
@@ -35,6 +36,16 @@ class Constant(Source):
         value = np.empty((), out.dtype)
         kernel.convert(self.value, value)
         out[...] = value
+
+
+def constant_in(array: Array) -> Constant | None:
+    """A stand-in for an array of one value, by its bytes: NaN and negative zero count too."""
+    raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    ahead, behind = raw[array.itemsize :], raw[: -array.itemsize]
+    parts = (slice(start, start + SCRATCH) for start in range(0, ahead.size, SCRATCH))
+    if all(np.array_equal(ahead[part], behind[part]) for part in parts):
+        return Constant(array.shape, array.dtype, array.flat[0] if array.size else 0)
+    return None
 
 
 class Values(Source):
@@ -139,7 +150,8 @@ class Replay(Source):
 
     def _replay(self, context: Context) -> Array:
         """Work up from the inputs and drop what is spent: chains can be thousands long."""
-        steps = walk(self)
+        reached = set(reaching(self))
+        steps = [step for step in walk(self) if step in reached]
         last_use: dict[Source, Source] = {self: self}
         position = {step: number for number, step in enumerate(steps)}
         for step in reversed(steps):
@@ -188,7 +200,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Pointwise(Source):
+class Pointwise(Elementwise):
     """One portable float32 operation on recipes and numbers, which broadcast.
 
     The result has the dtype of the first recipe. It is rounded only when the tensor is filled.
@@ -207,26 +219,35 @@ class Pointwise(Source):
         self.operation = operation
 
     def fill(self, box: Box, out: Array, context: Context) -> None:
+        steps = [step for step in walk(self, only=Pointwise) if isinstance(step, Pointwise)]
         for slab in boxes.slabs(out.shape, SCRATCH):
             with np.errstate(all="ignore"):
-                values = self._values(boxes.compose(box, slab), context, {})
+                values = _evaluate(steps, boxes.compose(box, slab), context)
             target = out[boxes.index_of(slab)]
             kernel.convert(np.broadcast_to(values, target.shape), target)
 
-    def _values(self, box: Box, context: Context, known: dict[Source, Array]) -> Array:
-        for source in self.inputs:
-            if source in known:
-                continue
-            if isinstance(source, Pointwise):
-                known[source] = source._values(box, context, known)
-            elif isinstance(source, Constant):
-                known[source] = source.value.astype(FLOAT32)
-            else:
-                known[source] = source.compute(context, box, FLOAT32)
-        return np.asarray(_OPERATIONS[self.operation](*(known[source] for source in self.inputs)))
+
+def _evaluate(steps: Sequence[Pointwise], box: Box, context: Context) -> Array:
+    """A box of the last step, in float32. Chains can be thousands long, so spent values go."""
+    last_use = {source: step for step in steps for source in step.inputs}
+    known: dict[Source, Array] = {}
+
+    def values_of(source: Source) -> Array:
+        if isinstance(source, Constant):
+            return source.value.astype(FLOAT32)
+        if source not in known:
+            known[source] = source.compute(context, box, FLOAT32)
+        return known[source]
+
+    for step in steps:
+        known[step] = np.asarray(_OPERATIONS[step.operation](*map(values_of, step.inputs)))
+        for source in step.inputs:
+            if last_use[source] is step:
+                known.pop(source, None)
+    return known[steps[-1]]
 
 
-class Cast(Source):
+class Cast(Elementwise):
     """A source in another dtype. Random floats pass through, so that they are rounded once."""
 
     def __init__(self, base: Source, dtype: DType) -> None:
@@ -260,12 +281,25 @@ def cast(source: Source, dtype: object) -> Source:
     return Cast(source, dtype)
 
 
+def reinterpreted(source: Source, dtype: DType) -> Source:
+    """The same bytes as another dtype, in one dimension if it differs."""
+    if dtype == source.dtype:
+        return source
+    size = math.prod(source.shape) * source.dtype.itemsize // dtype.itemsize
+    return Replay((size,), dtype, "view", lambda old: old.reshape(-1).view(dtype), [source])
+
+
 def draws_in(recipe: Source) -> list[Draw]:
     """The draws that reach the tensor, in the order in which the model's code made them."""
     if isinstance(recipe, Draw):
         return [recipe]
-    found = [source for source in walk(recipe) if isinstance(source, Draw)] if recipe.random else []
-    return sorted(found, key=lambda draw: draw.serial)
+    sources = reaching(recipe) if recipe.random else []
+    return sorted((each for each in sources if isinstance(each, Draw)), key=lambda d: d.serial)
+
+
+def unknown_in(recipe: Source) -> Unknown | None:
+    """What keeps a recipe from being filled."""
+    return next((source for source in reaching(recipe) if isinstance(source, Unknown)), None)
 
 
 def is_portable(recipe: Source) -> bool:

@@ -6,13 +6,11 @@ the sources that only rearrange others. All are immutable.
 
 from __future__ import annotations
 
-import itertools
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,6 +64,10 @@ class Source(ABC):
         """The dimensions from slowest to fastest, as the source is cheapest to traverse."""
         return tuple(range(len(self.shape)))
 
+    def needs(self, box: Box) -> Iterable[tuple[Source, Box]]:
+        """The boxes of its inputs that filling a non-empty box asks for."""
+        return ((source, boxes.whole(source.shape)) for source in self.inputs)
+
     def view(self, shape: Shape, axes: Sequence[Axis]) -> Source:
         """Slice, permute and broadcast. ``axes`` has an entry for each of our dimensions."""
         unmoved = all(
@@ -118,19 +120,44 @@ class Source(ABC):
         return self  # Copies of a model share its draws, and so start equal.
 
 
-def walk(root: Source) -> list[Source]:
-    """The source and all that it depends on, each once, and each after its inputs."""
+class Elementwise(Source):
+    """A source whose every element comes from the same element of its inputs."""
+
+    def needs(self, box: Box) -> Iterable[tuple[Source, Box]]:
+        return ((source, box) for source in self.inputs)
+
+
+def walk(root: Source, only: type[Source] = Source) -> list[Source]:
+    """The source and all that it depends on, each once, and each after its inputs.
+
+    The walk stops at inputs that are not of the class ``only``.
+    """
     found: dict[Source, None] = {}
     stack = [(root, iter(root.inputs))]
     while stack:
         source, inputs = stack[-1]
-        pending = next((each for each in inputs if each not in found), None)
+        pending = next(
+            (each for each in inputs if each not in found and isinstance(each, only)), None
+        )
         if pending is None:
             found[source] = None
             stack.pop()
         else:
             stack.append((pending, iter(pending.inputs)))
     return list(found)
+
+
+def reaching(root: Source) -> list[Source]:
+    """The source and those that filling it would use: not what a slice leaves out, say."""
+    found = {(root, boxes.whole(root.shape)): None}
+    stack = list(found) if root.inputs else []
+    while stack:
+        source, box = stack.pop()
+        for need in source.needs(box) if boxes.volume(box) else ():
+            if need not in found:
+                found[need] = None
+                stack.append(need)
+    return list(dict.fromkeys(source for source, _ in found))
 
 
 def viewed_box(axes: Sequence[Axis], box: Box) -> Box:
@@ -161,6 +188,9 @@ class View(Source):
 
         return self.base.view(shape, [through(axis) for axis in self.axes])
 
+    def needs(self, box: Box) -> Iterable[tuple[Source, Box]]:
+        return [(self.base, viewed_box(self.axes, box))]
+
     def fill(self, box: Box, out: Array, context: Context) -> None:
         named = [axis.dim for axis in self.axes if axis.dim is not None]
         repeated = [dim for dim in range(out.ndim) if dim not in named]
@@ -183,9 +213,18 @@ class Reshape(Source):
     def reshape(self, shape: Shape) -> Source:
         return self.base.reshape(shape)
 
-    def fill(self, box: Box, out: Array, context: Context) -> None:
+    def _span(self, box: Box) -> tuple[int, int, Shape]:
+        """The start and length of the run that spans a box, and the box's strides in it."""
         first, strides = boxes.positions(self.shape, box)
-        length = 1 + sum((size - 1) * step for size, step in zip(out.shape, strides, strict=True))
+        length = 1 + sum((len(span) - 1) * step for span, step in zip(box, strides, strict=True))
+        return first, length, strides
+
+    def needs(self, box: Box) -> Iterable[tuple[Source, Box]]:
+        first, length, _ = self._span(box)
+        return ((self.base, part) for part in boxes.of_run(self.base.shape, first, first + length))
+
+    def fill(self, box: Box, out: Array, context: Context) -> None:
+        first, length, strides = self._span(box)
         if length > SCRATCH:
             for half in boxes.halves(out.shape):
                 self.fill(boxes.compose(box, half), out[boxes.index_of(half)], context)
@@ -232,6 +271,20 @@ class Mosaic(Source):
                 inner = boxes.compose(piece.inner, boxes.within(piece.box, common))
                 yield Piece(boxes.within(box, common), piece.source, inner)
 
+    def needs(self, box: Box) -> Iterable[tuple[Source, Box]]:
+        return ((piece.source, piece.inner) for piece in self.pieces_in(box))
+
+    def view(self, shape: Shape, axes: Sequence[Axis]) -> Source:
+        seen = viewed_box(axes, boxes.whole(shape))
+        first = next(self.pieces_in(seen), None)
+        if (
+            first
+            and first.source.dtype == self.dtype
+            and first.box == boxes.whole(boxes.shape_of(seen))
+        ):
+            return _view_of(first.source, first.inner, shape, axes)
+        return super().view(shape, axes)
+
     def map(self, change: Callable[[Source], Source]) -> Mosaic:
         """The same arrangement of other sources."""
         changed = {source: change(source) for source in self.inputs}
@@ -267,37 +320,20 @@ class Overwritten(Mosaic):
         return [*(Piece(box, layer, box) for box in uncovered), *reversed(pieces)]
 
     def view(self, shape: Shape, axes: Sequence[Axis]) -> Source:
-        # Looking past the writes that do not matter keeps their draws out of the view.
+        # Layer by layer, since a loop that reads and writes rows would cut pieces at every step.
         seen = viewed_box(axes, boxes.whole(shape))
         layer: Source = self
         while isinstance(layer, Overwritten):
             shown = boxes.intersect(seen, layer.region)
             if shown == seen:
-                inner = zip(boxes.within(layer.region, seen), axes, strict=True)
-                return layer.patch.view(shape, [Axis(s.start, s.step, a.dim) for s, a in inner])
+                return _view_of(layer.patch, boxes.within(layer.region, seen), shape, axes)
             if shown is not None:
                 return Source.view(layer, shape, axes)
             layer = layer.base
         return layer.view(shape, axes)
 
 
-Spans: TypeAlias = Sequence[Sequence[range]]
-
-
-def joined(spans: Spans) -> Iterator[tuple[Box, Box]]:
-    """Each box that runs of indices form, and its place once each dimension's runs are joined."""
-    places = [
-        [range(*ends) for ends in itertools.pairwise(itertools.accumulate([0, *map(len, runs)]))]
-        for runs in spans
-    ]
-    return zip(itertools.product(*spans), itertools.product(*places), strict=True)
-
-
-def cut(source: Source, spans: Spans) -> Source:
-    """The shard that holds the given runs of indices along each dimension."""
-    shape = tuple(sum(map(len, runs)) for runs in spans)
-    if shape == source.shape:
-        return source
-    if math.prod(map(len, spans)) == 1:
-        return source.window(tuple(runs[0] for runs in spans))
-    return Mosaic(shape, source.dtype, [Piece(place, source, box) for box, place in joined(spans)])
+def _view_of(source: Source, seen: Box, shape: Shape, axes: Sequence[Axis]) -> Source:
+    """A view with the dimensions of ``axes`` that shows the box ``seen``."""
+    pairs = zip(seen, axes, strict=True)
+    return source.view(shape, [Axis(span.start, span.step, axis.dim) for span, axis in pairs])

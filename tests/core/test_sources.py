@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hyperinit.core import boxes, sources
+from hyperinit.core.joining import concatenated
 from hyperinit.core.recipes import (
     Constant,
     Draw,
@@ -16,6 +17,7 @@ from hyperinit.core.recipes import (
     Replay,
     Values,
     cast,
+    constant_in,
     draws_in,
     is_portable,
 )
@@ -43,7 +45,9 @@ def other_shape(data, size):
 
 
 def step(data, source, array):
-    kind = data.draw(st.sampled_from(["window", "transpose", "reshape", "repeat", "write", "add"]))
+    kind = data.draw(
+        st.sampled_from(["window", "transpose", "reshape", "repeat", "write", "add", "join"])
+    )
     box = data.draw(boxes_in(array.shape))
     if kind == "window":
         return source.window(box), array[boxes.index_of(box)]
@@ -56,6 +60,10 @@ def step(data, source, array):
     if kind == "repeat":
         shape = (2, *(3 if size == 1 else size for size in array.shape))[-4:]
         return source.broadcast(shape), np.broadcast_to(array, shape)
+    if kind == "join" and array.ndim:
+        dim = data.draw(st.integers(-array.ndim, array.ndim - 1))
+        parts = [source, Values(np.asarray(-array))]
+        return concatenated(parts, dim, source.dtype), np.concatenate([array, -array], dim)
     if kind == "add":
         return Pointwise("add", source, 0.5), np.asarray(array + np.float32(0.5))
     patch, array = numbered(boxes.shape_of(box), data.draw(st.integers(-900, -400))), array.copy()
@@ -167,3 +175,50 @@ def test_random_values_are_rounded_once_and_others_at_every_cast():
     np.testing.assert_array_equal(scaled.compute(keyed(scaled)), exact)
     there_and_back = cast(cast(Values(exact), "float16"), "float32").compute(Context())
     np.testing.assert_array_equal(there_and_back, exact.astype("float16").astype("float32"))
+
+
+def test_a_long_chain_of_arithmetic_holds_few_slabs_at_once():
+    recipe = Values(np.zeros(1 << 16, np.float32))
+    for _ in range(3000):
+        recipe = Pointwise("add", recipe, 1)
+    tracemalloc.start()
+    values = recipe.compute(Context())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (values == 3000).all()
+    assert peak < 20 * values.nbytes
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=5).filter(any), st.booleans(), st.data())
+def test_the_draws_that_count_are_those_of_which_an_element_is_left(rows, by_writes, data):
+    draws = [normal((count, 3)) for count in rows]
+    owners = np.repeat(np.arange(len(rows)), rows)[:, None].repeat(3, 1)
+    recipe = concatenated(draws, 0, draws[0].dtype)
+    if by_writes:
+        recipe = normal(owners.shape)
+        for draw, end in zip(draws, np.cumsum(rows).tolist(), strict=True):
+            recipe = recipe.overwrite((range(end - draw.shape[0], end), range(3)), draw)
+    box = data.draw(boxes_in(owners.shape))
+    part = cast(Pointwise("mul", recipe, 2), "float16").window(box).transpose((1, 0))
+    assert draws_in(part) == [draws[n] for n in np.unique(owners[boxes.index_of(box)])]
+    assert np.isfinite(part.compute(keyed(part))).all()
+
+
+@pytest.mark.parametrize(
+    ("values", "constant"),
+    [([np.nan] * 3, True), ([0.0, -0.0], False), ([1] * 99999 + [2], False), ([], True), (5, True)],
+)
+def test_an_array_of_one_value_becomes_a_constant(values, constant):
+    array = np.array(values, np.float32)
+    found = constant_in(array)
+    assert (found is not None) == constant
+    assert (found or Values(array)).compute(Context()).tobytes() == array.tobytes()
+
+
+def test_a_replay_leaves_out_what_was_sliced_away():
+    unused = Replay((2,), "float32", "negative", np.negative, [normal((2,))])
+    kept = concatenated([unused, normal((2,)), normal((2,))], 0, unused.dtype).window(
+        (range(2, 6),)
+    )
+    negated = Replay((4,), "float32", "negative", np.negative, [kept])
+    np.testing.assert_array_equal(negated.compute(keyed(negated)), -kept.compute(keyed(kept)))

@@ -16,7 +16,7 @@ from hyperinit.core.errors import RecipeError
 from hyperinit.core.layout import Mesh, TensorSpec
 from hyperinit.core.localize import localize
 from hyperinit.core.recipes import Unknown, Unwritten
-from hyperinit.core.sources import Source, walk
+from hyperinit.core.sources import Source, reaching
 from hyperinit.core.targets import Target
 
 Concern: TypeAlias = Literal["no recipe", "unwritten", "whole"]
@@ -94,7 +94,7 @@ def _row(target: Target, layout: Layout) -> Row:
         return row
     recipe = _as_filled(target, target.info.recipe)
     row.recipe = in_words(recipe)
-    sources = walk(recipe) if layout.elements else []
+    sources = reaching(recipe) if layout.elements else []
     whole = [each for source in sources if not source.portable for each in (source, *source.inputs)]
     row.whole_bytes = max((math.prod(s.shape) * s.dtype.itemsize for s in whole), default=0)
     if any(isinstance(source, Unknown) for source in sources):

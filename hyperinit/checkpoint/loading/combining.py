@@ -10,7 +10,8 @@ from hyperinit.checkpoint.ranges import FileRange
 from hyperinit.core import boxes, kernel
 from hyperinit.core.boxes import Box
 from hyperinit.core.dtypes import FLOAT32, Array, DType, is_floating
-from hyperinit.core.sources import SCRATCH, Context, Mosaic, Piece, Source, Spans, joined
+from hyperinit.core.joining import Spans, joined
+from hyperinit.core.sources import SCRATCH, Context, Elementwise, Mosaic, Piece, Source
 
 _COMPARED_AT_ONCE = 1 << 20  # elements
 
@@ -32,7 +33,7 @@ def add(base: Array, difference: Array, out: Array) -> None:
         kernel.convert(np.asarray(base.astype(dtype) + difference.astype(dtype)), out)
 
 
-class Sum(Source):
+class Sum(Elementwise):
     """Weights and a difference of the same shape, added."""
 
     def __init__(self, base: Source, difference: Source) -> None:

@@ -13,8 +13,9 @@ from hyperinit.checkpoint.parts import Parts, join_all, split_dims
 from hyperinit.checkpoint.ranges import unreadable_in
 from hyperinit.checkpoint.stored import StoredTensor, saver_of, source_of
 from hyperinit.core.conventions import Conventions, convention, translated
+from hyperinit.core.joining import cut
 from hyperinit.core.recipes import Unknown
-from hyperinit.core.sources import Context, Source, cut
+from hyperinit.core.sources import Context, Source
 from hyperinit.core.targets import Target
 
 Entry: TypeAlias = StoredTensor | Parts

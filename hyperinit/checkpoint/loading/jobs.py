@@ -15,8 +15,9 @@ from hyperinit.core.devices import is_among
 from hyperinit.core.errors import CheckpointError, UsageError, listing, warn
 from hyperinit.core.fill import Job, fill, install
 from hyperinit.core.initialize import following_jobs, needs_seed, recipe_jobs
+from hyperinit.core.joining import cut
 from hyperinit.core.recipes import Constant, Replay
-from hyperinit.core.sources import Source, cut
+from hyperinit.core.sources import Source
 from hyperinit.core.stream import Key
 from hyperinit.core.targets import Target
 

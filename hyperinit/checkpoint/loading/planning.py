@@ -11,8 +11,8 @@ from hyperinit.checkpoint.loading.policies import Policy
 from hyperinit.checkpoint.loading.report import LoadReport
 from hyperinit.core.conventions import BATCH_COUNTER
 from hyperinit.core.errors import MismatchError, listing, warn
-from hyperinit.core.recipes import Unknown
-from hyperinit.core.sources import Source, walk
+from hyperinit.core.recipes import unknown_in
+from hyperinit.core.sources import Source
 from hyperinit.core.targets import Target
 
 _SHOWN = 50  # problems of one kind
@@ -40,7 +40,7 @@ def names_of(target: Target) -> list[str]:
 
 def lacks_recipe(target: Target) -> bool:
     recipe = target.info.recipe
-    return recipe is not None and any(isinstance(source, Unknown) for source in walk(recipe))
+    return recipe is not None and unknown_in(recipe) is not None
 
 
 def is_counter(target: Target) -> bool:

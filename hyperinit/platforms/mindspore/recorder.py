@@ -13,6 +13,7 @@ from mindspore import Tensor, ops
 from hyperinit.core.dtypes import FLOAT32, DType, is_floating
 from hyperinit.core.errors import warn
 from hyperinit.core.indexing import write_index
+from hyperinit.core.joining import concatenated, fit_together
 from hyperinit.platforms.mindspore import internals, replay, views, writes
 from hyperinit.platforms.mindspore.arrays import numpy_dtype
 from hyperinit.platforms.mindspore.current import recording
@@ -258,16 +259,6 @@ def _pointwise(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rec
 
 def _concat(tensors: Sequence[Any], axis: int = 0) -> Recipe | None:
     parts = [recipe_of(tensor) for tensor in tensors]
-    if not -len(parts[0].shape) <= axis < len(parts[0].shape):
-        return None
-    dim = axis % len(parts[0].shape)
-    kinds = {(p.dtype, len(p.shape), p.shape[:dim], p.shape[dim + 1 :]) for p in parts}
-    if len(kinds) > 1:
-        return None
-    dtype, _, before, after = kinds.pop()
-    whole: Recipe = Constant((*before, sum(p.shape[dim] for p in parts), *after), dtype, 0)
-    start = 0
-    for part in parts:
-        region = (*(slice(None),) * dim, slice(start, start := start + part.shape[dim]))
-        whole = write_index(whole, region, part)
-    return whole
+    dtype = parts[0].dtype
+    fit = fit_together(parts, axis) and all(part.dtype == dtype for part in parts)
+    return concatenated(parts, axis, dtype) if fit else None

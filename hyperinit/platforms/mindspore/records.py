@@ -12,10 +12,11 @@ import numpy as np
 from mindspore import Parameter, Tensor
 
 from hyperinit.core.dtypes import Array
+from hyperinit.core.recipes import constant_in
 from hyperinit.platforms.mindspore.arrays import numpy_dtype, to_array
 from hyperinit.platforms.mindspore.current import recording, suspended
 from hyperinit.platforms.mindspore.initializers import recipe_from
-from hyperinit.plugins import Constant, Origin, Recipe, Unknown, Values, cast, compute_now
+from hyperinit.plugins import Origin, Recipe, Unknown, Values, cast, compute_now
 
 RECORD = "_hyperinit_record"
 _PENDING = "_hyperinit_pending"
@@ -157,9 +158,7 @@ def recipe_of(tensor: Any) -> Recipe:
         return recipe
     with suspended():
         array = to_array(tensor)
-    if _is_constant(array):
-        return Constant(array.shape, array.dtype, array.flat[0] if array.size else 0)
-    return Values(array.copy())
+    return constant_in(array) or Values(array.copy())
 
 
 def weight_recipe_of(tensor: Any) -> Recipe:
@@ -168,17 +167,6 @@ def weight_recipe_of(tensor: Any) -> Recipe:
     if block and isinstance(recipe, Values):
         block.notes.other_generators.warn_if_used()
     return recipe
-
-
-def _is_constant(array: Array) -> bool:
-    """By bytes, for the sake of NaN and of negative zero."""
-    raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    size, chunk = array.itemsize, 1 << 16
-    ahead, behind = raw[size:], raw[: max(raw.size - size, 0)]
-    return all(
-        np.array_equal(ahead[start : start + chunk], behind[start : start + chunk])
-        for start in range(0, ahead.size, chunk)
-    )
 
 
 def take_seed() -> int:

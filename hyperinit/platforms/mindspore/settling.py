@@ -9,8 +9,7 @@ from typing import Any
 from mindspore import Tensor
 
 from hyperinit.core.names import is_renumbered
-from hyperinit.core.recipes import Unknown, draws_in
-from hyperinit.core.sources import walk
+from hyperinit.core.recipes import draws_in, unknown_in
 from hyperinit.platforms.mindspore import deferred, internals
 from hyperinit.platforms.mindspore.current import Notes, recording
 from hyperinit.platforms.mindspore.records import Record, recipe_of, record_of, was_consumed
@@ -107,9 +106,7 @@ def _find_twins(cell: Any) -> None:
 
 def _must_wait(record: Record) -> bool:
     recipe = record.recipe
-    if record.storage.holder or record.twin or recipe.random:
-        return True
-    return any(isinstance(source, Unknown) for source in walk(recipe))
+    return bool(record.storage.holder or record.twin or recipe.random or unknown_in(recipe))
 
 
 def _adopt_new_draws(records: list[Record]) -> None:

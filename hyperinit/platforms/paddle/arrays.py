@@ -12,6 +12,7 @@ import paddle
 
 from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import BFLOAT16, Array, DType
+from hyperinit.core.recipes import constant_in
 from hyperinit.platforms.paddle import internals
 from hyperinit.plugins import Constant, Recipe, UsageError, Values, as_dtype
 
@@ -60,11 +61,7 @@ def untouched_zeros(shape: Shape, dtype: DType) -> Any:
 
 def recipe_of_values(values: Array) -> Recipe:
     """A recipe that takes over an array, or lets go of it if it holds one value throughout."""
-    if values.size and values.itemsize <= 8:
-        bits = values.view(f"u{values.itemsize}")
-        if bits.flat[0] == bits.flat[-1] and bits.min() == bits.max():
-            return Constant(values.shape, values.dtype, values.flat[0])
-    return Values(values)
+    return constant_in(values) or Values(values)
 
 
 def constant(shape: Shape, dtype: DType, value: Any) -> Recipe:

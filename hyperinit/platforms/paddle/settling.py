@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from hyperinit.core.names import is_renumbered
-from hyperinit.core.sources import Context, walk
+from hyperinit.core.recipes import unknown_in
+from hyperinit.core.sources import Context
 from hyperinit.platforms.paddle import arrays, guards, internals, modules, records
 from hyperinit.platforms.paddle.current import Block
 from hyperinit.platforms.paddle.records import Record
-from hyperinit.plugins import Origin, Unknown, outermost, trace_origins
+from hyperinit.plugins import Origin, outermost, trace_origins
 
 
 def settle(block: Block) -> None:
@@ -55,9 +56,7 @@ def _was_renumbered(model: Any) -> bool:
 
 def _must_wait(record: Record) -> bool:
     recipe = record.recipe
-    if record.waits or record.is_buffer or recipe.random:
-        return True
-    return any(isinstance(source, Unknown) for source in walk(recipe))
+    return bool(record.waits or record.is_buffer or recipe.random or unknown_in(recipe))
 
 
 def make_real(sharing: Sequence[tuple[Any, Record]]) -> None:

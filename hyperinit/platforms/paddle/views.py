@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hyperinit.core.boxes import Shape
-from hyperinit.core.dtypes import Array, DType
+from hyperinit.core.dtypes import DType
+from hyperinit.core.recipes import reinterpreted
 from hyperinit.core.strided import Geometry, read_strided, write_strided
-from hyperinit.plugins import Recipe, Replay, as_dtype
+from hyperinit.plugins import Recipe, as_dtype
 
 
 class View(NamedTuple):
@@ -36,20 +35,8 @@ class View(NamedTuple):
         return base.as_strided(shape, strides, offset * self.dtype.itemsize)
 
     def read(self, base: Recipe) -> Recipe:
-        return read_strided(_reinterpreted(base, self.dtype), self.geometry)
+        return read_strided(reinterpreted(base, self.dtype), self.geometry)
 
     def write(self, base: Recipe, patch: Recipe) -> Recipe:
-        written = write_strided(_reinterpreted(base, self.dtype), self.geometry, patch)
-        return _reinterpreted(written, base.dtype).reshape(base.shape)
-
-
-def _reinterpreted(recipe: Recipe, dtype: DType) -> Recipe:
-    """The same bytes as another type."""
-    if dtype == recipe.dtype:
-        return recipe
-
-    def run(values: Array) -> Array:
-        return values.reshape(-1).view(dtype)
-
-    size = int(np.prod(recipe.shape)) * recipe.dtype.itemsize // dtype.itemsize
-    return Replay((size,), dtype, "view", run, [recipe])
+        written = write_strided(reinterpreted(base, self.dtype), self.geometry, patch)
+        return reinterpreted(written, base.dtype).reshape(base.shape)

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from hyperinit.core import boxes, indexing
+from hyperinit.core import indexing
 from hyperinit.core.dtypes import BFLOAT16, is_floating
+from hyperinit.core.joining import concatenated, fit_together
 from hyperinit.core.recipes import Operation
 from hyperinit.platforms.paddle import arrays
 from hyperinit.platforms.paddle.arrays import numpy_dtype
 from hyperinit.plugins import (
-    Constant,
     Draw,
     Normal,
     Pointwise,
@@ -115,20 +115,11 @@ def _set_item(target: Recipe, index: Any, value: Any) -> Recipe | None:
 
 
 def _concat(parts: list[Recipe], axis: Any) -> Recipe | None:
-    first = parts[0]
-    if not isinstance(axis, int) or not -len(first.shape) <= axis < len(first.shape):
-        return None
-    axis %= len(first.shape)
-    if len({(part.shape[:axis], part.shape[axis + 1 :], part.dtype) for part in parts}) > 1:
-        return None
-    size = sum(part.shape[axis] for part in parts)
-    shape = (*first.shape[:axis], size, *first.shape[axis + 1 :])
-    joined: Recipe = Constant(shape, first.dtype, 0)
-    box, start = list(boxes.whole(shape)), 0
-    for part in parts:
-        box[axis] = range(start, start := start + part.shape[axis])
-        joined = joined.overwrite(tuple(box), part)
-    return joined
+    dtype = parts[0].dtype
+    fit = isinstance(axis, int) and fit_together(parts, axis)
+    return (
+        concatenated(parts, axis, dtype) if fit and all(p.dtype == dtype for p in parts) else None
+    )
 
 
 def _stack(parts: list[Recipe], axis: int) -> Recipe | None:

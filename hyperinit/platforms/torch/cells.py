@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from hyperinit.core.dtypes import Array
-from hyperinit.core.recipes import draws_in
+from hyperinit.core.recipes import draws_in, reinterpreted
 from hyperinit.core.strided import Geometry, read_strided, write_strided
 from hyperinit.platforms.torch import internals
 from hyperinit.platforms.torch.arrays import CPU, META, as_array, as_tensor
@@ -219,10 +219,8 @@ def _contents(tensor: torch.Tensor, cell: Cell, borrow: bool = False) -> Recipe:
     recipe = storage_values(tensor, copy=True) if cell.recipe is None else cell.recipe
     if cell.lent is not None and not borrow:
         recipe = Values(cell.lent.copy())
-    dtype, size = as_dtype(tensor.dtype), math.prod(recipe.shape)
-    if recipe.dtype != dtype:
-        size = size * recipe.dtype.itemsize // dtype.itemsize
-        recipe = Replay((size,), dtype, "view", lambda old: old.reshape(-1).view(dtype), [recipe])
+    recipe = reinterpreted(recipe, as_dtype(tensor.dtype))
+    dtype, size = recipe.dtype, math.prod(recipe.shape)
     if (room := capacity(tensor)) > size:
         recipe = Unwritten((room,), dtype).overwrite((range(size),), recipe.reshape((size,)))
     return recipe

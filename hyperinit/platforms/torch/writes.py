@@ -8,8 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from hyperinit.core import boxes
-from hyperinit.core.sources import Mosaic, Piece
+from hyperinit.core.joining import concatenated
 from hyperinit.platforms.torch.arrays import CPU, as_array, as_tensor
 from hyperinit.platforms.torch.calls import Call, tensors_in
 from hyperinit.platforms.torch.initializers import with_fans
@@ -138,14 +137,16 @@ def _folded(call: Call, result: torch.Tensor, recipes: dict[int, Any]) -> Recipe
 
 
 def _joined(call: Call, result: torch.Tensor, read: Read) -> Recipe:
-    shape, pieces, start = tuple(result.shape), [], 0
-    dim, box = call["dim"] % len(shape), boxes.whole(shape)
-    for tensor in (each for each in tensors_in([call["tensors"]]) if each.numel()):
-        size = tensor.numel() // math.prod(shape[:dim] + shape[dim + 1 :])
-        place = (*box[:dim], range(start, start + size), *box[dim + 1 :])
-        part = cast(read(tensor), result.dtype).reshape(boxes.shape_of(place))
-        pieces.append(Piece(place, part, boxes.whole(part.shape)))
-        start += size
+    """For ``cat`` and ``stack``, which differ in a dimension of size 1."""
+    dim = call["dim"] % result.ndim
+    before, after = tuple(result.shape[:dim]), tuple(result.shape[dim + 1 :])
+    parts = [
+        cast(read(each), result.dtype).reshape(
+            (*before, each.numel() // math.prod(before + after), *after)
+        )
+        for each in tensors_in([call["tensors"]])
+        if each.numel()
+    ]
     return (
-        Mosaic(shape, pieces[0].source.dtype, pieces) if pieces else Unwritten(shape, result.dtype)
+        concatenated(parts, dim, parts[0].dtype) if parts else Unwritten(result.shape, result.dtype)
     )

@@ -1,0 +1,55 @@
+"""Puts a source together from parts: of several tensors, or a rank's parts of one."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from hyperinit.core import boxes
+from hyperinit.core.boxes import Box
+from hyperinit.core.dtypes import DType
+from hyperinit.core.sources import Mosaic, Piece, Source
+
+Spans: TypeAlias = Sequence[Sequence[range]]
+
+
+def fit_together(parts: Sequence[Source], dim: int) -> bool:
+    """Whether the parts have the dimension ``dim``, and agree in all others."""
+    dims = len(parts[0].shape)
+    if not -dims <= dim < dims:
+        return False
+    dim %= dims
+    return len({(len(p.shape), p.shape[:dim], p.shape[dim + 1 :]) for p in parts}) == 1
+
+
+def concatenated(parts: Sequence[Source], dim: int, dtype: DType) -> Source:
+    """Parts that `fit_together`, one after the other along a dimension."""
+    first, dim = parts[0].shape, dim % len(parts[0].shape)
+    pieces, end = [], 0
+    for part in parts:
+        inner = boxes.whole(part.shape)
+        start, end = end, end + part.shape[dim]
+        pieces.append(Piece((*inner[:dim], range(start, end), *inner[dim + 1 :]), part, inner))
+    shape = (*first[:dim], end, *first[dim + 1 :])
+    return Mosaic(shape, dtype, pieces) if parts[1:] else parts[0]
+
+
+def joined(spans: Spans) -> Iterator[tuple[Box, Box]]:
+    """Each box that runs of indices form, and its place once each dimension's runs are joined."""
+    places = [
+        [range(*ends) for ends in itertools.pairwise(itertools.accumulate([0, *map(len, runs)]))]
+        for runs in spans
+    ]
+    return zip(itertools.product(*spans), itertools.product(*places), strict=True)
+
+
+def cut(source: Source, spans: Spans) -> Source:
+    """The shard that holds the given runs of indices along each dimension."""
+    shape = tuple(sum(map(len, runs)) for runs in spans)
+    if shape == source.shape:
+        return source
+    if math.prod(map(len, spans)) == 1:
+        return source.window(tuple(runs[0] for runs in spans))
+    return Mosaic(shape, source.dtype, [Piece(place, source, box) for box, place in joined(spans)])
