@@ -19,6 +19,7 @@ from hyperinit.core.initialize import seeded
 from hyperinit.core.layout import as_int
 from hyperinit.core.names import Rename
 from hyperinit.core.plan import ShardPlan
+from hyperinit.core.seeding import warn_of_repeated_keys
 from hyperinit.core.targets import find_targets, warn_if_renumbered
 from hyperinit.plugins import choice
 from hyperinit.plugins.registry import registry
@@ -97,6 +98,8 @@ def load(
 
     initial = jobs.initial_jobs(decided)
     with seeded(backend, model, targets, initial, seed) as keys:
+        if rename is None:
+            warn_of_repeated_keys((job.target for job in initial), keys)
         if seed is None:
             jobs.warn_of_random_buffers(initial)
         work = jobs.all_jobs(backend, targets, decided, initial, add)

@@ -15,6 +15,7 @@ from hyperinit.core.initialize import (
 from hyperinit.core.layout import as_int
 from hyperinit.core.names import Rename
 from hyperinit.core.plan import ShardPlan
+from hyperinit.core.seeding import warn_of_repeated_keys
 from hyperinit.core.targets import find_targets, warn_if_renumbered
 from hyperinit.plugins import choice
 
@@ -56,6 +57,8 @@ def materialize(
         if seed is None and jobs:
             refuse_unseeded_sharding(targets)
         with seeded(backend, model, targets, jobs, seed) as keys:
+            if rename is None:
+                warn_of_repeated_keys(targets, keys)
             jobs = following_jobs(backend, targets) + jobs
             fill(backend, jobs, keys, label="Initialising", progress=progress)
     elif whole := [target.info.name for target in targets if target.needs_cutting]:

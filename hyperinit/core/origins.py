@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from hyperinit.core.names import is_renumbered
 from hyperinit.core.recipes import draws_in
 from hyperinit.core.sources import Source
+from hyperinit.core.stream import Key
 
 Module = TypeVar("Module")
 
@@ -19,6 +21,8 @@ class Origin:
     names: list[str]
     # By a draw's serial number: the tensor that owns it, and its number among that one's draws.
     owners: dict[int, tuple[Origin, int]] = field(default_factory=dict)
+    # One for all of a model's origins: who has been filled with which key.
+    keys_used: dict[Key, Origin] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
         return self
@@ -35,9 +39,10 @@ def trace_origins(
     by_name: dict[str, Origin] = {}
     by_tensor: dict[int, tuple[object, Origin]] = {}
     owners: dict[int, tuple[Origin, int]] = {}
+    keys_used: dict[Key, Origin] = {}
     for name, tensor, recipe in tensors:
         if id(tensor) not in by_tensor:
-            origin = Origin([])
+            origin = Origin([], keys_used=keys_used)
             serials = [draw.serial for draw in draws_in(recipe)]
             for number, serial in enumerate([each for each in serials if each not in owners]):
                 owners[serial] = (origin, number)
@@ -56,6 +61,18 @@ def _remembers_more(old: Origin, new: Origin, present: set[Origin | None]) -> bo
     """Whether ties or owners have been deleted between two looks at a tensor."""
     deleted = (serial for serial, (owner, _) in old.owners.items() if owner not in present)
     return len(new.names) < len(old.names) or any(serial in new.owners for serial in deleted)
+
+
+def renumbered(tensors: Iterable[tuple[str, Origin | None]]) -> set[Origin]:
+    """The origins whose present names have all lost the layer numbers that they were built with.
+
+    An adapter must not trace their model again, which would silence the warning about them.
+    """
+    moved: dict[Origin, bool] = {}
+    for name, origin in tensors:
+        if origin:
+            moved[origin] = moved.get(origin, True) and is_renumbered(origin.names, name)
+    return {origin for origin, lost in moved.items() if lost}
 
 
 def outermost(

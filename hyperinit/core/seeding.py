@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from hyperinit.core.dtypes import Array
 from hyperinit.core.errors import warn
@@ -44,6 +44,25 @@ def draw_keys(targets: Sequence[Target], seed: int) -> dict[int, Key]:
             taken.add((name, number))
             keys[draw.serial] = derive_key(seed, name, number)
     return keys
+
+
+def warn_of_repeated_keys(targets: Iterable[Target], keys: Mapping[int, Key]) -> None:
+    """Alike parts of one model have alike names if each is filled on its own."""
+    repeats = [
+        (owner, first)
+        for target in targets
+        if (origin := target.info.origin)
+        for serial, (owner, _) in origin.owners.items()
+        if serial in keys
+        and (first := owner.keys_used.setdefault(keys[serial], owner)) is not owner
+    ]
+    for owner, first in repeats[:1]:
+        warn(
+            f"The tensor built as {owner.names[0]!r} gets the same random numbers as "
+            f"{first.names[0]!r}, since each was filled in a part of the model where they have one "
+            "name. Fill the model in one call, or pass rename={'': 'the.part'} to give the name "
+            "of the part, or rename={} if equal values are meant."
+        )
 
 
 def compute_now(recipe: Source, take_seed: Callable[[], int]) -> Array:

@@ -16,7 +16,8 @@ from hyperinit.core.devices import neutral_device
 from hyperinit.core.dtypes import DType, as_dtype, is_floating
 from hyperinit.core.errors import UsageError, UsageTypeError, listing, warn
 from hyperinit.core.layout import Mesh, Partial, Replicate, Shard, TensorSpec, held_spans
-from hyperinit.core.names import Rename, carried, is_renumbered, renamed
+from hyperinit.core.names import Rename, carried, renamed
+from hyperinit.core.origins import renumbered
 from hyperinit.core.plan import ShardPlan, matching_rules, planned_spec
 
 _PLANNED = "_hyperinit_layout"
@@ -125,14 +126,9 @@ def find_targets(
 
 def warn_if_renumbered(targets: Sequence[Target]) -> None:
     """For a caller that was given no ``rename``."""
-    known = {
-        origin
-        for target in targets
-        if (origin := target.info.origin)
-        and not all(is_renumbered(origin.names, name) for name in target.names)
-    }
+    moved = renumbered((name, target.info.origin) for target in targets for name in target.names)
     for target in targets:
-        if target.deferred and (origin := target.info.origin) and origin not in known:
+        if target.deferred and (origin := target.info.origin) and origin in moved:
             warn(
                 f"Layers were renumbered: {target.name!r} was built as {origin.names[0]!r}, and "
                 "would get another layer's weights. Pass rename= to give its name in the whole "

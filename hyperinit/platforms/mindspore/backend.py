@@ -11,7 +11,7 @@ from mindspore import Parameter, Tensor, nn
 from hyperinit import TensorSpec
 from hyperinit.core.dtypes import Array
 from hyperinit.platforms.mindspore import arrays, blocks, layouts, records, tensors
-from hyperinit.platforms.mindspore.current import suspended
+from hyperinit.platforms.mindspore.current import outside_blocks
 from hyperinit.plugins import Backend, TensorInfo
 
 
@@ -28,7 +28,7 @@ class MindSporeBackend(Backend):
         tensors.install(info, values, device)
 
     def read(self, tensor: Any) -> Array:
-        with suspended():
+        with outside_blocks():
             return arrays.to_array(tensor)
 
     def write(self, tensor: Any, values: Array) -> None:

@@ -20,6 +20,7 @@ from hyperinit.core.stream import Distribution
 from hyperinit.platforms.mindspore import deferred, internals, recorder, replay
 from hyperinit.platforms.mindspore.arrays import mindspore_dtype, moved, numpy_dtype
 from hyperinit.platforms.mindspore.current import BLOCKS, Block, Notes, recording
+from hyperinit.platforms.mindspore.modules import is_running_statistic
 from hyperinit.platforms.mindspore.records import (
     Record,
     pending_recipe,
@@ -28,7 +29,6 @@ from hyperinit.platforms.mindspore.records import (
     weight_recipe_of,
 )
 from hyperinit.platforms.mindspore.settling import settle
-from hyperinit.platforms.mindspore.tensors import is_running_statistic
 from hyperinit.plugins import Draw, Normal, Uniform, Unwritten, as_dtype, patched
 
 Function = Callable[..., Any]

@@ -52,6 +52,6 @@ def recording() -> Block | None:
     return block if block and block.device == "meta" else None
 
 
-def suspended() -> AbstractContextManager[object]:
+def outside_blocks() -> AbstractContextManager[object]:
     """Lets MindSpore do real work, whatever block is open."""
     return BLOCKS.enter(None) if BLOCKS.current else nullcontext()

@@ -21,7 +21,7 @@ from hyperinit.core.errors import warn
 from hyperinit.core.indexing import is_basic
 from hyperinit.platforms.mindspore import internals, recorder, replay, writes
 from hyperinit.platforms.mindspore.arrays import mindspore_dtype, numpy_dtype, to_tensor
-from hyperinit.platforms.mindspore.current import recording, suspended
+from hyperinit.platforms.mindspore.current import outside_blocks, recording
 from hyperinit.platforms.mindspore.records import (
     RECORD,
     Record,
@@ -261,7 +261,7 @@ class DeferredParameter(Deferred):
 
     def __copy__(self: Any) -> Any:
         twin = _blank_parameter(_record(self).recipe)
-        with suspended():
+        with outside_blocks():
             Parameter.__init__(
                 twin, twin.init_mode, self.name, self.requires_grad, self.layerwise_parallel
             )
@@ -278,6 +278,6 @@ def _record(tensor: Any) -> Record:
 
 def _blank_parameter(recipe: Recipe) -> Any:
     """A deferred parameter whose ``__init__`` has yet to run."""
-    with suspended():
+    with outside_blocks():
         parameter = Parameter.__new__(Parameter, 0)
     return defer(parameter, Record.of(recipe))

@@ -20,7 +20,7 @@ from hyperinit.core.errors import warn
 from hyperinit.core.generators import generator_states
 from hyperinit.core.stream import Distribution
 from hyperinit.platforms.mindspore import internals
-from hyperinit.platforms.mindspore.current import suspended
+from hyperinit.platforms.mindspore.current import outside_blocks
 from hyperinit.plugins import (
     Constant,
     Draw,
@@ -105,7 +105,7 @@ def recipe_from(initializer: Any, shape: Shape, dtype: DType) -> Recipe:
 
 def _run(init: Any, dtype: DType, shape: Shape) -> Array:
     values = np.zeros(shape, dtype if dtype.kind != "V" else FLOAT32)
-    with suspended():
+    with outside_blocks():
         init(values)
     return values
 
@@ -157,7 +157,7 @@ def _warn_if_it_counts(before: Any, after: Any) -> None:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Seed every global generator, and put each back afterwards."""
-    with _global_generators, suspended(), internals.operator_seeds(seed % (1 << 31)):
+    with _global_generators, outside_blocks(), internals.operator_seeds(seed % (1 << 31)):
         numpy_state: Any = np.random.get_state(legacy=False)
         python_state = random.getstate()
         try:

@@ -14,7 +14,7 @@ from mindspore import Parameter, Tensor
 from hyperinit.core.dtypes import Array
 from hyperinit.core.recipes import constant_in
 from hyperinit.platforms.mindspore.arrays import numpy_dtype, to_array
-from hyperinit.platforms.mindspore.current import recording, suspended
+from hyperinit.platforms.mindspore.current import outside_blocks, recording
 from hyperinit.platforms.mindspore.initializers import recipe_from
 from hyperinit.plugins import Origin, Recipe, Unknown, Values, cast, compute_now
 
@@ -156,7 +156,7 @@ def recipe_of(tensor: Any) -> Recipe:
     """What any tensor holds at this moment."""
     if recipe := pending_recipe(tensor):
         return recipe
-    with suspended():
+    with outside_blocks():
         array = to_array(tensor)
     return constant_in(array) or Values(array.copy())
 

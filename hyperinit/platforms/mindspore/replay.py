@@ -10,7 +10,7 @@ from mindspore import Parameter, Tensor
 
 from hyperinit.core.dtypes import Array, is_floating
 from hyperinit.platforms.mindspore.arrays import to_array, to_tensor
-from hyperinit.platforms.mindspore.current import suspended
+from hyperinit.platforms.mindspore.current import outside_blocks
 from hyperinit.platforms.mindspore.records import Record, recipe_of, record_of, values_now
 from hyperinit.plugins import Recipe, Replay, Values
 
@@ -44,7 +44,7 @@ def run_now(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
         return to_tensor(values_now(record.recipe)) if record else leaf
 
     args, kwargs = map_leaves((args, dict(kwargs)), real)
-    with suspended():
+    with outside_blocks():
         return function(*args, **kwargs)
 
 
@@ -56,7 +56,7 @@ def replay(
     inputs = [leaf for leaf in leaves(call) if isinstance(leaf, Recipe)]
 
     def attempt(*arrays: Array) -> Any:
-        with suspended():
+        with outside_blocks():
             tensors = iter([to_tensor(np.array(array)) for array in arrays])
             real = map_leaves(call, lambda x: next(tensors) if isinstance(x, Recipe) else x)
             return function(*real[0], **real[1])
@@ -79,7 +79,7 @@ def replay(
             return result
 
         def output(*arrays: Array) -> Array:
-            with suspended():
+            with outside_blocks():
                 return np.array(to_array(list(leaves(run(*arrays)))[number]))
 
         return Record.of(Replay(result.shape, result.dtype, name, output, inputs))
@@ -100,7 +100,7 @@ def replay_write(
         return function(Parameter(tensor) if old.dtype.kind != "V" else tensor, *rest, **options)
 
     result = replay(name, on_a_parameter, (old, *args), kwargs)
-    with suspended():
+    with outside_blocks():
         return result.recipe if isinstance(result, Record) else Values(np.array(to_array(result)))
 
 

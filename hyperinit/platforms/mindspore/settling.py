@@ -8,12 +8,12 @@ from typing import Any
 
 from mindspore import Tensor
 
-from hyperinit.core.names import is_renumbered
+from hyperinit.core.origins import renumbered
 from hyperinit.core.recipes import draws_in, unknown_in
 from hyperinit.platforms.mindspore import deferred, internals
 from hyperinit.platforms.mindspore.current import Notes, recording
+from hyperinit.platforms.mindspore.modules import cells_in, members
 from hyperinit.platforms.mindspore.records import Record, recipe_of, record_of, was_consumed
-from hyperinit.platforms.mindspore.tensors import cells_in, members
 from hyperinit.plugins import Origin, outermost, trace_origins
 
 
@@ -74,12 +74,7 @@ def _trace(root: Any) -> None:
 
 
 def _was_renumbered(root: Any) -> bool:
-    """Tracing such a model again would silence the warning that asks for ``rename``."""
-    moved: dict[Origin, bool] = {}
-    for name, _, record in _deferred_members(root):
-        if origin := record.origin:
-            moved[origin] = moved.get(origin, True) and is_renumbered(origin.names, name)
-    return any(moved.values())
+    return bool(renumbered((name, record.origin) for name, _, record in _deferred_members(root)))
 
 
 def _children(cell: Any) -> list[Any]:

@@ -10,13 +10,13 @@ import paddle
 
 from hyperinit.core.errors import warn
 from hyperinit.platforms.paddle import arrays, internals, records
-from hyperinit.platforms.paddle.modules import Held
+from hyperinit.platforms.paddle.modules import Member
 from hyperinit.platforms.paddle.records import Memory
 from hyperinit.platforms.paddle.views import View
 
 
 class _Alias(NamedTuple):
-    held: Held
+    member: Member
     view: View
 
 
@@ -26,35 +26,39 @@ def note_filled(tensor: Any) -> None:
         vars(tensor)[records.FILLED] = record.memory, record.view or View.of(tensor)
 
 
-def share_memory(model_tensors: Iterable[Held]) -> None:
+def share_memory(model_tensors: Iterable[Member]) -> None:
     """Checkpoints may have filled the persistent tensors, so their values win."""
     memories: dict[Memory, list[_Alias]] = {}
-    for held in sorted(model_tensors, key=lambda held: not held.persistent):
-        memory, view = vars(held.tensor).pop(records.FILLED, (None, None))
-        if memory and view.shape == tuple(held.tensor.shape) and view.dtype == memory.recipe.dtype:
-            memories.setdefault(memory, []).append(_Alias(held, view))
+    for member in sorted(model_tensors, key=lambda member: not member.persistent):
+        memory, view = vars(member.tensor).pop(records.FILLED, (None, None))
+        if (
+            memory
+            and view.shape == tuple(member.tensor.shape)
+            and view.dtype == memory.recipe.dtype
+        ):
+            memories.setdefault(memory, []).append(_Alias(member, view))
     for memory, aliases in memories.items():
         whole = (math.prod(memory.recipe.shape),)
         base = next((each for each in aliases if each.view.geometry.is_all_of(whole)), None)
         if base and len(aliases) > 1:
-            _join([alias for alias in aliases if alias is not base], base.held)
+            _join([alias for alias in aliases if alias is not base], base.member)
 
 
-def _join(aliases: list[_Alias], base: Held) -> None:
+def _join(aliases: list[_Alias], base: Member) -> None:
     whole, dtype = base.tensor.detach(), View.of(base.tensor).dtype
-    parts = [(held, view._replace(dtype=dtype).of_tensor(whole)) for held, view in aliases]
-    for held, part in parts:
-        if held.persistent and not base.persistent:
-            paddle.assign(held.tensor.detach().astype(part.dtype), part)
-    for held, part in parts:
-        if held.tensor.dtype != part.dtype:
-            if not held.persistent:
-                paddle.assign(part.astype(held.tensor.dtype), held.tensor.detach())
-        elif not held.persistent or _bits(held.tensor) == _bits(part):
-            internals.replace_storage(held.tensor, part)
+    parts = [(member, view._replace(dtype=dtype).of_tensor(whole)) for member, view in aliases]
+    for member, part in parts:
+        if member.persistent and not base.persistent:
+            paddle.assign(member.tensor.detach().astype(part.dtype), part)
+    for member, part in parts:
+        if member.tensor.dtype != part.dtype:
+            if not member.persistent:
+                paddle.assign(part.astype(member.tensor.dtype), member.tensor.detach())
+        elif not member.persistent or _bits(member.tensor) == _bits(part):
+            internals.replace_storage(member.tensor, part)
         else:
             warn(
-                f"{held.name!r} and {base.name!r} were built on the same memory, but have been "
+                f"{member.name!r} and {base.name!r} were built on the same memory, but have been "
                 "given different values. They no longer share it."
             )
 

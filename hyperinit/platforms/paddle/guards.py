@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -163,35 +162,27 @@ def release_tensor(tensor: Any) -> None:
         vars(tensor).pop(name, None)
 
 
-class _Watched(OrderedDict[str, Any]):
-    """A layer's parameters or buffers, which notice when a shard replaces a deferred tensor."""
-
-    def __setitem__(self, name: str, tensor: Any) -> None:
-        replaced: Any = self.get(name)
-        super().__setitem__(name, tensor)
-        if not isinstance(tensor, paddle.Tensor) or not tensor.is_dist():
-            return
-        if replaced is not None:  # It may be tied, and so be sharded again.
-            records.restore_shape(replaced, tensor)
-        if current_record(tensor):
-            return
-        # `shard_tensor` hands nothing on to the shard of a tensor that is not a parameter.
-        blank = not internals.has_storage(tensor) and not internals.init_function(tensor)
-        record = current_record(replaced) if blank and replaced is not None else None
-        if record and replaced.shape == tensor.shape:
-            internals.set_init_function(tensor, record.copy())
-            guard_tensor(tensor)
+def adopt_shard(shard: Any, replaced: Any) -> None:
+    """Mend what `shard_tensor` does outside a block, once its result takes a place in a layer."""
+    if replaced is not None:  # It may be tied, and so be sharded again.
+        records.restore_shape(replaced, shard)
+    if current_record(shard):
+        return
+    # It hands nothing on to the shard of a tensor that is not a parameter.
+    blank = not internals.has_storage(shard) and not internals.init_function(shard)
+    record = current_record(replaced) if blank and replaced is not None else None
+    if record and replaced.shape == shard.shape:
+        internals.set_init_function(shard, record.copy())
+        guard_tensor(shard)
 
 
 def guard_layer(layer: Any, *, holds_deferred: bool) -> None:
     vars(layer)[internals.CAST_METHOD] = cast_in_place
     if holds_deferred:
         internals.set_first_hook(layer, _refuse_forward)
-        internals.convert_tables(layer, OrderedDict, _Watched)
 
 
 def release_layer(layer: Any) -> None:
     if vars(layer).get(internals.CAST_METHOD) is cast_in_place:
         del vars(layer)[internals.CAST_METHOD]
     internals.set_first_hook(layer, None)
-    internals.convert_tables(layer, _Watched, OrderedDict)

@@ -40,7 +40,7 @@ _PARTS = {
 }
 
 
-class Held(NamedTuple):
+class Member(NamedTuple):
     """A tensor under one of its names, and the layer that holds it as ``leaf``."""
 
     name: str
@@ -81,27 +81,27 @@ def layers_in(
             yield from layers_in(child, prefix if name == wrapped else f"{prefix}{name}.", above)
 
 
-def tensors_of(model: Any) -> list[Held]:
+def members(model: Any) -> list[Member]:
     """The parameters and buffers, and then the deferred tensors that only containers hold."""
     layers = list(layers_in(model))
-    found = [held for prefix, layer in layers for held in _registered(prefix, layer)]
-    seen = {id(held.tensor) for held in found} | {id(layer) for _, layer in layers}
+    found = [member for prefix, layer in layers for member in _registered(prefix, layer)]
+    seen = {id(member.tensor) for member in found} | {id(layer) for _, layer in layers}
     for prefix, layer in layers:
         for leaf, value in internals.other_attributes(layer):
             for name, tensor in _contained(prefix + leaf, value, seen):
-                found.append(Held(name, tensor, "attribute", layer, leaf))
+                found.append(Member(name, tensor, "attribute", layer, leaf))
     return found
 
 
-def _registered(prefix: str, layer: Any) -> Iterator[Held]:
+def _registered(prefix: str, layer: Any) -> Iterator[Member]:
     for leaf, tensor in internals.own_parameters(layer).items():
         if tensor is not None and is_running_statistic(layer, leaf):
-            yield Held(prefix + leaf, tensor, "buffer", layer, leaf)
+            yield Member(prefix + leaf, tensor, "buffer", layer, leaf)
         elif tensor is not None:
-            yield Held(prefix + leaf, tensor, "parameter", layer, leaf)
+            yield Member(prefix + leaf, tensor, "parameter", layer, leaf)
     for leaf, tensor in internals.own_buffers(layer).items():
         if tensor is not None:
-            yield Held(prefix + leaf, tensor, "buffer", layer, leaf)
+            yield Member(prefix + leaf, tensor, "buffer", layer, leaf)
 
 
 def _contained(name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
@@ -114,9 +114,9 @@ def _contained(name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Any
         return
     if isinstance(value, nn.Layer):
         tables = (internals.own_parameters, internals.own_buffers, internals.own_sublayers)
-        members = [item for table in tables for item in table(value).items()]
-        members += internals.other_attributes(value)
+        items = [item for table in tables for item in table(value).items()]
+        items += internals.other_attributes(value)
     else:
-        members = list(value.items() if isinstance(value, dict) else enumerate(value))  # type: ignore[arg-type]
-    for key, member in members:
-        yield from _contained(f"{name}.{key}", member, seen)
+        items = list(value.items() if isinstance(value, dict) else enumerate(value))  # type: ignore[arg-type]
+    for key, item in items:
+        yield from _contained(f"{name}.{key}", item, seen)

@@ -1,18 +1,22 @@
-"""Settles a block when it ends."""
+"""Settles a block when it ends, and keeps track of who owns each draw as the model changes."""
 
 from __future__ import annotations
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
-from hyperinit.core.names import is_renumbered
+import paddle
+
+from hyperinit.core.origins import renumbered
 from hyperinit.core.recipes import unknown_in
 from hyperinit.core.sources import Context
 from hyperinit.platforms.paddle import arrays, guards, internals, modules, records
-from hyperinit.platforms.paddle.current import Block
+from hyperinit.platforms.paddle.current import BLOCKS, Block
+from hyperinit.platforms.paddle.modules import Member
 from hyperinit.platforms.paddle.records import Record
-from hyperinit.plugins import Origin, outermost, trace_origins
+from hyperinit.plugins import outermost, trace_origins
 
 
 def settle(block: Block) -> None:
@@ -37,7 +41,9 @@ def settle(block: Block) -> None:
 def _earlier_models(block: Block) -> list[Any]:
     """The models of earlier blocks in which this one may have changed who shares a draw."""
     tensors = list(block.tensors.values())
-    tensors += (held.tensor for each in block.changed.values() for held in modules.tensors_of(each))
+    tensors += (
+        member.tensor for each in block.changed.values() for member in modules.members(each)
+    )
     found = (
         record.root() for record in map(guards.current_record, tensors) if record and record.root
     )
@@ -46,12 +52,17 @@ def _earlier_models(block: Block) -> list[Any]:
 
 
 def _was_renumbered(model: Any) -> bool:
-    """Such a model keeps the names that it was built with, for `materialize` to warn of."""
-    moved: dict[Origin, bool] = {}
-    for held in modules.tensors_of(model):
-        if (record := guards.current_record(held.tensor)) and (origin := record.origin):
-            moved[origin] = moved.get(origin, True) and is_renumbered(origin.names, held.name)
-    return any(moved.values())
+    return bool(
+        renumbered((member.name, record.origin) for member, record in _deferred_members(model))
+    )
+
+
+def _deferred_members(model: Any) -> list[tuple[Member, Record]]:
+    return [
+        (member, r)
+        for member in modules.members(model)
+        if (r := guards.current_record(member.tensor))
+    ]
 
 
 def _must_wait(record: Record) -> bool:
@@ -82,21 +93,45 @@ def make_real(sharing: Sequence[tuple[Any, Record]]) -> None:
 
 
 def _trace(model: Any) -> None:
-    found = [(held, guards.current_record(held.tensor)) for held in modules.tensors_of(model)]
-    deferred = [(held, record) for held, record in found if record]
+    """Tell each deferred tensor of a model what it is called now."""
+    deferred = _deferred_members(model)
     origins = trace_origins(
-        ((held.name, held.tensor, record.recipe) for held, record in deferred),
-        {held.name: record.origin for held, record in deferred},
+        ((member.name, member.tensor, record.recipe) for member, record in deferred),
+        {member.name: record.origin for member, record in deferred},
     )
-    for held, record in deferred:
-        record.origin, record.root = origins[held.name], weakref.ref(model)
-        if held.kind != "attribute":
-            guards.guard_layer(held.layer, holds_deferred=True)
+    for member, record in deferred:
+        record.origin, record.root = origins[member.name], weakref.ref(model)
+        if member.kind != "attribute":
+            guards.guard_layer(member.layer, holds_deferred=True)
+            internals.convert_tables(member.layer, OrderedDict, _WatchedRegistry)
     for _, layer in modules.layers_in(model) if deferred else ():
         guards.guard_layer(layer, holds_deferred=False)
 
 
+class _WatchedRegistry(OrderedDict[str, Any]):
+    """A layer's parameters or buffers, which notice a new tie or a new shard."""
+
+    def __setitem__(self, name: str, tensor: Any) -> None:
+        replaced: Any = self.get(name)
+        super().__setitem__(name, tensor)
+        if not isinstance(tensor, paddle.Tensor) or tensor is replaced:
+            return
+        tied = records.record_of(tensor)  # A new shard has no record of its own yet.
+        if tensor.is_dist():
+            guards.adopt_shard(tensor, replaced)
+        if tied and tied.root and replaced is not None and not BLOCKS.current:
+            root = tied.root()
+            if root is not None and not _was_renumbered(root):
+                _trace(root)
+
+
+def release_layer(layer: Any) -> None:
+    """Make a layer an ordinary one."""
+    guards.release_layer(layer)
+    internals.convert_tables(layer, _WatchedRegistry, OrderedDict)
+
+
 def _move(layer: Any, block: Block) -> None:
-    for held in modules.tensors_of(layer):
-        if held.layer is layer and (held.kind == "parameter" or block.include_buffers):
-            arrays.move(held.tensor, block.device)
+    for member in modules.members(layer):
+        if member.layer is layer and (member.kind == "parameter" or block.include_buffers):
+            arrays.move(member.tensor, block.device)

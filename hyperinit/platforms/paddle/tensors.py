@@ -11,9 +11,17 @@ import paddle
 
 from hyperinit.core import indexing
 from hyperinit.core.dtypes import Array
-from hyperinit.platforms.paddle import aliases, arrays, guards, internals, layouts, modules
+from hyperinit.platforms.paddle import (
+    aliases,
+    arrays,
+    guards,
+    internals,
+    layouts,
+    modules,
+    settling,
+)
 from hyperinit.platforms.paddle.current import BLOCKS, Block
-from hyperinit.platforms.paddle.modules import Held
+from hyperinit.platforms.paddle.modules import Member
 from hyperinit.plugins import Recipe, TensorInfo, Unknown, as_dtype, cast
 
 _WRITTEN_OUTSIDE = (
@@ -27,12 +35,12 @@ _NO_INITIALIZER = "has neither values nor an initialiser. Build it under init_em
 def describe(model: Any) -> list[TensorInfo]:
     with ExitStack() as stack:
         lazy = _LazyRecipes(stack)
-        return [info for held in modules.tensors_of(model) for info in _described(held, lazy)]
+        return [info for member in modules.members(model) for info in _described(member, lazy)]
 
 
-def _described(held: Held, lazy: _LazyRecipes) -> Iterator[TensorInfo]:
-    tensor, layer = held.tensor, held.layer
-    spec, rank = layouts.layout_of(tensor, held.name, layer)
+def _described(member: Member, lazy: _LazyRecipes) -> Iterator[TensorInfo]:
+    tensor, layer = member.tensor, member.layer
+    spec, rank = layouts.layout_of(tensor, member.name, layer)
     if spec.mesh and rank not in spec.mesh.ranks:
         return  # It belongs to another stage of a pipeline.
     record, stored = guards.current_record(tensor), internals.has_storage(tensor)
@@ -44,26 +52,26 @@ def _described(held: Held, lazy: _LazyRecipes) -> Iterator[TensorInfo]:
     elif stored or (0 in internals.local_shape(tensor) and not internals.init_function(tensor)):
         recipe = None
     elif internals.init_function(tensor):
-        recipe = lazy.recipe_of(held)
+        recipe = lazy.recipe_of(member)
     elif isinstance(tensor, internals.Parameter) or tensor.shape:
         recipe = Unknown(tuple(tensor.shape), tensor.dtype, _NO_INITIALIZER)
     else:
         return  # From `create_tensor`: a slot that an operator fills.
     # What a hook computes before each forward pass is no state of the model.
-    kind = "attribute" if internals.is_recomputed(layer, held.leaf) else held.kind
+    kind = "attribute" if internals.is_recomputed(layer, member.leaf) else member.kind
     yield TensorInfo(
-        name=held.name,
+        name=member.name,
         tensor=tensor,
         spec=spec,
         recipe=recipe,
         kind=kind,
-        persistent=held.persistent,
+        persistent=member.persistent,
         rank=rank,
         local=spec.mesh is not None and not tensor.is_dist(),
         device=device_name(tensor.place) if stored else None,
-        role=None if held.kind == "attribute" else modules.role_of(layer, held.leaf),
+        role=None if member.kind == "attribute" else modules.role_of(layer, member.leaf),
         origin=record.origin if record else None,
-        holder=held,
+        holder=member,
     )
 
 
@@ -75,15 +83,15 @@ class _LazyRecipes:
         # By init function, which a parameter shares with its copies and shards.
         self._known: dict[tuple[int, tuple[int, ...]], Recipe] = {}
 
-    def recipe_of(self, held: Held) -> Recipe:
-        function = internals.unwrapped(internals.init_function(held.tensor))
-        key = (id(function), tuple(held.tensor.shape))
+    def recipe_of(self, member: Member) -> Recipe:
+        function = internals.unwrapped(internals.init_function(member.tensor))
+        key = (id(function), tuple(member.tensor.shape))
         if not self._known:
             self._stack.enter_context(BLOCKS.enter(None))  # Patch Paddle once for all.
         if key not in self._known:
-            self._known[key] = Block("meta", False).record_from(function, held.tensor).recipe
-        recipe = cast(self._known[key], as_dtype(held.tensor.dtype))
-        row = internals.padding_row(held.layer) if held.leaf == "weight" else None
+            self._known[key] = Block("meta", False).record_from(function, member.tensor).recipe
+        recipe = cast(self._known[key], as_dtype(member.tensor.dtype))
+        row = internals.padding_row(member.layer) if member.leaf == "weight" else None
         return recipe if row is None else indexing.write_index(recipe, row, 0)
 
 
@@ -123,21 +131,21 @@ def write(tensor: Any, values: Array) -> None:
 
 def finish(model: Any) -> None:
     """Take our guards off, unless a part of the model is still deferred."""
-    waiting, found = set(), modules.tensors_of(model)
+    waiting, found = set(), modules.members(model)
     aliases.share_memory(found)
-    for held in found:
-        tensor = held.tensor
+    for member in found:
+        tensor = member.tensor
         if (
             tensor.is_dist()
             and paddle.distributed.get_rank() not in tensor.process_mesh.process_ids
         ):
             guards.release_tensor(tensor)
         if guards.current_record(tensor):
-            waiting.add(id(held.layer))
+            waiting.add(id(member.layer))
     for _, layer in modules.layers_in(model):
         if id(layer) in waiting:
             continue
-        guards.release_layer(layer)
+        settling.release_layer(layer)
         if internals.lacks_fused_weight(layer) and all(
             each.place.is_gpu_place() for each in layer.parameters()
         ):

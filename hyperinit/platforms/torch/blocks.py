@@ -15,11 +15,11 @@ from torch import nn
 from hyperinit.platforms.torch import cells, entries, internals
 from hyperinit.platforms.torch.arrays import CPU, META
 from hyperinit.platforms.torch.functions import Functions
-from hyperinit.platforms.torch.ledger import ledger_of, open_ledger
-from hyperinit.platforms.torch.modules import Slot, places, slots
+from hyperinit.platforms.torch.ledger import open_ledger, trace, was_renumbered
+from hyperinit.platforms.torch.modules import Slot, slots
 from hyperinit.platforms.torch.recorder import Recorder
 from hyperinit.platforms.torch.tracker import Tracker
-from hyperinit.plugins import Blocks, RecipeError, outermost, patched, trace_origins
+from hyperinit.plugins import Blocks, RecipeError, outermost, patched
 
 
 @dataclass
@@ -86,9 +86,10 @@ class _Recording:
                 self.roots += [entry.root] if entry.root else []
         for tensor, entry in tracker.sharded:
             entries.link(tensor, entry.whole)
-        earlier = (root for ref in self.roots if (root := ref()) is not None)
-        for root in outermost([*built, *earlier], lambda m: internals.own_children(m).values()):
-            _trace(root)
+        earlier = {id(root): root for ref in self.roots if (root := ref()) is not None}
+        changed = (root for root in earlier.values() if not was_renumbered(root))
+        for root in outermost([*built, *changed], lambda m: internals.own_children(m).values()):
+            trace(root)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -101,24 +102,6 @@ class _Recording:
                     self.close_books()
             finally:
                 self.tracker.session.open = False
-
-
-def _trace(root: nn.Module) -> None:
-    """Tell each tensor of a model what it was called when the block ended."""
-    found = {
-        prefix + name: entry
-        for module, prefix, _ in places(root)
-        for name, tensor, _ in slots(module)
-        if tensor.is_meta or ledger_of(module)
-        if (entry := open_ledger(module).hold(name, tensor))
-    }
-    deferred = {name: entry for name, entry in found.items() if entry.whole.is_meta}
-    origins = trace_origins(
-        ((name, entry, entries.recipe_of(entry.whole)) for name, entry in deferred.items()),
-        {name: entry.origin for name, entry in deferred.items()},
-    )
-    for name, entry in found.items():
-        entry.origin, entry.root = origins.get(name), weakref.ref(root)
 
 
 def _register(block: _Block, module: nn.Module, slot: Slot) -> None:

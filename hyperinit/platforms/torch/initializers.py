@@ -82,6 +82,11 @@ class _Listener:
         return Normal(mean, std)
 
 
+def is_being_skipped() -> bool:
+    """Whether an initialiser is asking ``tensor.is_meta`` in order to do nothing."""
+    return _running(_SKIPPED_ON_META) is not None
+
+
 def skipped_recipe(tensor: torch.Tensor) -> tuple[Recipe, bool] | None:
     """The recipe of the initialiser that is asking ``tensor.is_meta`` in order to do nothing.
 

@@ -1,8 +1,8 @@
 """Keeps a module's recipes through what happens after its block: casts, copies and sharding.
 
 A storage's cell holds the recipe, but all three make new storages. So each module that was built
-in a block carries a ledger until it is filled. The ledger shadows two of the module's methods,
-which lets it see conversions and new parameters.
+in a block carries a ledger until it is filled. The ledger shadows three of the module's methods,
+which lets it see conversions, new parameters and late initialisation.
 """
 
 from __future__ import annotations
@@ -12,18 +12,21 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
+from hyperinit.core.origins import renumbered
 from hyperinit.platforms.torch import allocated, cells, entries, internals
 from hyperinit.platforms.torch.arrays import META
 from hyperinit.platforms.torch.entries import NO_RECIPE, Entry, entry_of, recipe_of
-from hyperinit.platforms.torch.modules import slots
-from hyperinit.plugins import Recipe, RecipeError, Unknown, cast
+from hyperinit.platforms.torch.exposing import ExposedWrites
+from hyperinit.platforms.torch.modules import places, slots
+from hyperinit.plugins import Recipe, RecipeError, Unknown, cast, trace_origins
 
-_SHADOWED = {internals.CONVERTER: "convert", "register_parameter": "register"}
+_SHADOWED = {internals.CONVERTER: "convert", "register_parameter": "register", "apply": "apply"}
 
 _ledgers: weakref.WeakSet[Ledger] = weakref.WeakSet()
 _ledgers_lock = threading.Lock()
@@ -67,10 +70,35 @@ class Ledger:
         return recipe_of(entry.whole if entry else tensor)
 
     def register(self, original: Callable[..., None], name: str, param: Any) -> None:
+        """Follow a new parameter, which may be a shard of the old one or another layer's."""
+        if param is None or nn.parameter.is_lazy(param):
+            original(name, param)
+            return
+        with internals.unrecorded():
+            before, tied = dict(self.entries), self._holder_of_shard(name, param)
         original(name, param)
-        if param is not None and not nn.parameter.is_lazy(param):
-            with internals.unrecorded():
-                self.hold(name, param)
+        with internals.unrecorded():
+            if tied:
+                self.entries[name] = tied
+            entry = self.hold(name, param)
+            if entry and entry.origin and entry.root and not internals.is_recording():
+                known = {each.origin for each in before.values() if each.root == entry.root}
+                is_tie = known and entry.origin not in known
+                if is_tie and (root := entry.root()) is not None and not was_renumbered(root):
+                    trace(root)
+
+    def _holder_of_shard(self, name: str, param: Any) -> Entry | None:
+        """The entry of a deferred DTensor that a layer holds already."""
+        if not (internals.is_dtensor(param) and param.is_meta):
+            return None
+        if internals.is_dtensor(internals.own_parameters(self.module()).get(name)):
+            list(sharded_tensors())  # FSDP2 installs its shards unseen.
+        link = entries.link_of(param)
+        return entry_of(link.whole) if link and link.whole is not None else None
+
+    def apply(self, original: Callable[..., Any], fn: Any) -> Any:
+        with nullcontext() if internals.is_recording() else ExposedWrites():
+            return original(fn)
 
     def convert(self, original: Callable[..., Any], fn: Any, *args: Any, **kwargs: Any) -> Any:
         """Convert the module's tensors as its class does, and carry the recipes over."""
@@ -158,6 +186,32 @@ def open_ledger(module: nn.Module) -> Ledger:
 def close_ledger(module: nn.Module) -> None:
     for method in _SHADOWED:
         del vars(module)[method]
+
+
+def trace(root: nn.Module) -> None:
+    """Tell each tensor of a model what it is called now."""
+    found = _entries_in(root)
+    deferred = {name: entry for name, entry in found.items() if entry.whole.is_meta}
+    origins = trace_origins(
+        ((name, entry, recipe_of(entry.whole)) for name, entry in deferred.items()),
+        {name: entry.origin for name, entry in deferred.items()},
+    )
+    for name, entry in found.items():
+        entry.origin, entry.root = origins.get(name), weakref.ref(root)
+
+
+def was_renumbered(root: nn.Module) -> bool:
+    return bool(renumbered((name, entry.origin) for name, entry in _entries_in(root).items()))
+
+
+def _entries_in(root: nn.Module) -> dict[str, Entry]:
+    return {
+        prefix + name: entry
+        for module, prefix, _ in places(root)
+        for name, tensor, _ in slots(module)
+        if tensor.is_meta or ledger_of(module)
+        if (entry := open_ledger(module).hold(name, tensor))
+    }
 
 
 def sharded_tensors() -> Iterator[tuple[torch.Tensor, Entry]]:

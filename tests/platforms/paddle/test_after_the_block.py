@@ -159,3 +159,13 @@ def test_saving_in_a_block_writes_the_values_that_the_model_gets(name, tmp_path)
         deferred(lambda: SAVERS[name](model.state_dict(), str(tmp_path / name)))
     hyperinit.load(loaded, tmp_path / name, saved_by="paddle")
     assert_same_weights(loaded, hyperinit.materialize(model, seed=0))
+
+
+@pytest.mark.parametrize(("holder", "source"), ["ab", "ba"])
+def test_a_tie_made_after_the_block_outlives_its_first_holder(holder, source):
+    whole, stage = deferred(pair), deferred(pair)
+    for model in (whole, stage):
+        getattr(model, holder).weight = getattr(model, source).weight
+    del stage.a
+    ours, theirs = (hyperinit.materialize(model, seed=0).b.weight for model in (stage, whole))
+    np.testing.assert_array_equal(values(ours), values(theirs))

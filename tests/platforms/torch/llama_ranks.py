@@ -138,6 +138,21 @@ def a_tie_after_the_block_that_the_engine_breaks():
     assert_gathers_to(materialize(model, seed=0), materialize(build(), seed=0))
 
 
+def a_tie_after_sharding():
+    def tied(shard):
+        with init_empty_weights():
+            model = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8))
+        shard(model)
+        model[0].weight = model[1].weight
+        return materialize(model, seed=0)
+
+    mesh, reference = mesh_of(ranks=2), tied(lambda model: None)
+    assert reference[0].weight.abs().max() <= 0.5  # as the linear layer draws it
+    splits = {"0": RowwiseParallel(), "1": ColwiseParallel()}
+    assert_gathers_to(tied(lambda model: parallelize_module(model, mesh, splits)), reference)
+    assert_gathers_to(tied(lambda model: fully_shard(model, mesh=mesh)), reference)
+
+
 def uneven_and_empty_shards():
     @init_empty_weights()
     def build():
@@ -217,7 +232,7 @@ def pipeline():
 
 
 CHECKS = {
-    2: [fsdp, data_parallel, pipeline],
+    2: [fsdp, data_parallel, pipeline, a_tie_after_sharding],
     3: [fsdp, cast_after_sharding, mistakes_are_refused],
     4: [
         fsdp,

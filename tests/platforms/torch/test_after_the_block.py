@@ -4,6 +4,8 @@ import copy
 import gc
 import pickle
 import weakref
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -114,6 +116,25 @@ def test_a_tie_made_after_the_block():
     assert model[2].weight is model[0].weight
 
 
+@pytest.mark.parametrize(("holder", "source"), [(0, 2), (2, 0)])
+def test_a_tie_made_after_the_block_outlives_its_first_holder(holder, source):
+    whole, stage = network(), network()
+    for model in (whole, stage):
+        model[holder].weight = model[source].weight
+    stage[0] = nn.Identity()
+    assert_equal(filled(stage)["2.weight"], filled(whole)["2.weight"])
+
+
+@pytest.mark.parametrize("where", [nullcontext, partial(init_empty_weights, backend="torch")])
+def test_a_later_tie_does_not_hide_renumbering(where):
+    model = network()
+    del model[1]
+    with where():
+        model[1].bias = model[0].bias
+    with pytest.warns(HyperinitWarning, match="built as '2.weight'"):
+        materialize(model, seed=0)
+
+
 def test_parameters_that_share_memory_still_do():
     with init_empty_weights(backend="torch"):
         model = network()
@@ -129,6 +150,10 @@ def test_parameters_that_share_memory_still_do():
         (lambda m: nn.init.zeros_(m[2].weight), "written outside a block"),
         (lambda m: m[2].weight.detach()[0].mul_(2), "written outside a block"),
         (lambda m: (tie(m), nn.init.zeros_(m[2].weight)), "written outside a block"),
+        (lambda m: m[2].apply(lambda it: it.weight.data.normal_()), "written outside a block"),
+        (lambda m: m[2].apply(lambda it: it.weight.data[0].zero_()), "written outside a block"),
+        (lambda m: m[2].apply(lambda it: nn.init.trunc_normal_(it.weight)), "written outside a"),
+        (lambda m: m[2].apply(lambda it: nn.init.orthogonal_(it.weight.data)), "written outside"),
         (lambda m: setattr(m[2].weight, "data", m[2].weight.data * 2), "no recipe"),
         (lambda m: setattr(m[2], "weight", nn.Parameter(m[2].weight * 2)), "no recipe"),
         (lambda m: m[2].to_empty(device="cpu").bias.data.zero_(), "allocated by to_empty"),
@@ -157,6 +182,14 @@ def test_a_missed_write_is_not_forgotten_until_it_is_overwritten(hide):
     assert filled(model)["2.weight"].unique().tolist() == [1]
 
 
+def test_an_apply_that_writes_nothing_changes_nothing():
+    model, seen = network(), []
+    looked = model.apply(lambda it: seen.extend(p.data.is_meta for p in it.parameters(False)))
+    assert looked is model
+    assert seen == [True] * 6
+    assert_equal(filled(model), filled(network()))
+
+
 def test_to_empty_destroys_real_buffers_too():
     with init_empty_weights(backend="torch"):
         model = nn.Linear(2, 2)
@@ -182,6 +215,25 @@ def test_a_layer_filled_on_its_own_needs_its_name():
     with pytest.warns(HyperinitWarning, match="built as '2.weight'"):
         materialize(network()[2], seed=0)
     assert_equal(filled(network()[2], rename={"": "2"})["bias"], filled(network())["2.bias"])
+
+
+def load_bias(layer, **options):
+    load(layer, {"bias": torch.zeros(4)}, missing="init", **options)
+
+
+@pytest.mark.parametrize("fill", [materialize, load_bias])
+def test_parts_that_get_equal_draws_from_being_filled_one_by_one_are_warned_of(fill):
+    with init_empty_weights(backend="torch"):
+        model = nn.ModuleDict({name: nn.Linear(4, 4) for name in "abcde"})
+    fill(model.a, seed=0)
+    with pytest.warns(HyperinitWarning, match="'b.weight' gets the same .* as 'a.weight'"):
+        fill(model.b, seed=0)
+    fill(model.c, seed=0, rename={})
+    assert_equal(model.c.weight, model.a.weight)
+    fill(model.d, seed=1)
+    fill(model.e, seed=0, rename={"weight": "e.weight"})
+    assert (model.d.weight != model.a.weight).all()
+    assert (model.e.weight != model.a.weight).all()
 
 
 def test_hooks_optimizers_and_recurrent_layers_survive():
