@@ -17,15 +17,13 @@ _CACHE_LINE = 64
 
 
 def host_array(shape: Shape, dtype: DType) -> Array:
-    """Untouched memory, aligned for huge pages if it is large, and else for vector code."""
+    """Untouched memory, aligned for vector code."""
     size = math.prod(shape) * dtype.itemsize
     if size >= HUGE_PAGE and hasattr(mmap, "MAP_PRIVATE"):
-        alignment = HUGE_PAGE
-        raw = np.frombuffer(mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE), np.uint8)
-    else:
-        alignment = _CACHE_LINE
-        raw = np.empty(size + alignment, np.uint8)
-    start = -raw.ctypes.data % alignment
+        # With no padding, the system merges neighbours: it allows only so many mappings.
+        return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype).reshape(shape)
+    raw = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % _CACHE_LINE
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
