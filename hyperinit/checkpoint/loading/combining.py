@@ -8,12 +8,13 @@ import numpy as np
 
 from hyperinit.checkpoint.ranges import FileRange
 from hyperinit.core import boxes, kernel
-from hyperinit.core.boxes import Box
+from hyperinit.core.boxes import Box, Shape
 from hyperinit.core.dtypes import FLOAT32, Array, DType, is_floating
 from hyperinit.core.joining import Spans, joined
-from hyperinit.core.sources import SCRATCH, Context, Elementwise, Mosaic, Piece, Source
+from hyperinit.core.sources import SCRATCH, Context, Elementwise, Mosaic, Piece, Source, View
 
 _COMPARED_AT_ONCE = 1 << 20  # elements
+_SAMPLED_ROWS, _SAMPLED_LENGTH = 8, 4096
 
 
 def overlaid(shard: Source, stored: Source, spans: Spans) -> Source:
@@ -64,6 +65,13 @@ class HeldPart(Mosaic):
         )
 
 
+def sample_of(shape: Shape) -> Spans:
+    """A few rows from all over a tensor, or the starts of those that are long."""
+    rows = range(0, shape[0], max(shape[0] // _SAMPLED_ROWS, 1))
+    start = next(boxes.slabs(shape[1:], _SAMPLED_LENGTH), boxes.whole(shape[1:]))
+    return [[range(row, row + 1) for row in rows], *([span] for span in start)]
+
+
 def same_values(first: Source, second: Source, reads: list[int]) -> bool:
     """Compare bit for bit, a slab at a time. Of two dtypes, the narrower one counts."""
     if first.shape != second.shape:
@@ -82,4 +90,8 @@ def same_values(first: Source, second: Source, reads: list[int]) -> bool:
 def _whereabouts(source: Source) -> object:
     if isinstance(source, FileRange):
         return str(source.file), source.offset, source.strides, source.dtype
+    if isinstance(source, Mosaic):
+        return [(piece.box, _whereabouts(piece.source), piece.inner) for piece in source.pieces]
+    if isinstance(source, View):
+        return _whereabouts(source.base), source.axes
     return source

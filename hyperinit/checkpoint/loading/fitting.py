@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from hyperinit.checkpoint.loading import casting
-from hyperinit.checkpoint.loading.combining import HeldPart, same_values
+from hyperinit.checkpoint.loading.combining import HeldPart, same_values, sample_of
 from hyperinit.checkpoint.loading.names import Copy
 from hyperinit.checkpoint.parts import Parts, join_all, split_dims
 from hyperinit.checkpoint.ranges import unreadable_in
 from hyperinit.checkpoint.stored import StoredTensor, saver_of, source_of
 from hyperinit.core.conventions import Conventions, convention, translated
-from hyperinit.core.joining import cut
+from hyperinit.core.joining import Spans, cut
 from hyperinit.core.recipes import Unknown
 from hyperinit.core.sources import Context, Source
 from hyperinit.core.targets import Target
@@ -63,12 +63,18 @@ class Fitter:
         return source
 
     def check_ties(self, target: Target, sources: Mapping[str, Source]) -> None:
-        """Every rank compares all that is stored, so that all agree without communicating."""
-        if any(isinstance(source, HeldPart) for source in sources.values()):
-            sources = {key: cut(source, target.spans) for key, source in sources.items()}
+        """A rank compares its own part, and a sample that lets the others come to its verdict."""
         (first_key, first), *others = sources.items()
+        if first.shape != target.spec.shape or first.shape == target.local_shape:
+            parts: list[Spans] = [[[range(size)] for size in first.shape]]
+        elif any(isinstance(source, HeldPart) for source in sources.values()):
+            parts = [target.spans]
+        else:
+            parts = [sample_of(first.shape), target.spans]
         for key, other in others:
-            if not same_values(first, other, self.reads):
+            if other.shape != first.shape or not all(
+                same_values(cut(first, spans), cut(other, spans), self.reads) for spans in parts
+            ):
                 raise Misfit(
                     f"The model ties {first_key!r} and {key!r}, but the checkpoint has different "
                     "values for them. Untie the model, or drop one of them from the checkpoint."

@@ -140,16 +140,29 @@ def test_any_tied_name_is_enough_also_a_deleted_one(stored, kept):
     assert_holds(model, dict.fromkeys(kept, A))
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_every_rank_refuses_ties_that_differ_in_one_ranks_part(rank, tmp_path):
-    first = np.zeros((1100, 1000), np.float16)  # more than is compared at once
+@pytest.mark.parametrize(
+    ("differing", "rank"), [(np.s_[-1, -1], 1), (np.s_[1200:], 0), (np.s_[1200:], 1)]
+)
+def test_ties_that_differ_are_refused_in_any_ranks_part_and_widely_by_all(
+    differing, rank, tmp_path
+):
+    first = np.zeros((2200, 1000), np.float16)  # Half is more than is compared at once.
     second = first.copy()
-    second[-1, -1] = 1
+    second[differing] = 1
     save_file({TIED[0]: first, TIED[2]: second}, tmp_path / "model.safetensors")
     model = tied(*first.shape)
     with pytest.raises(HyperinitError, match=r"'shared\.weight' and 'head\.weight'.*Untie.*drop"):
         load(model, tmp_path, plan=ShardPlan(Mesh(tp=2), {"*": Shard(0)}, rank))
     assert is_untouched(model)
+
+
+def test_a_tie_that_is_stored_twice_is_not_read_whole_by_each_rank(tmp_path):
+    values = np.arange(1 << 20, dtype=np.float32).reshape(4096, 256)
+    save_file({TIED[0]: values, TIED[2]: values.copy()}, tmp_path / "model.safetensors")
+    model = tied(*values.shape)
+    report = load(model, tmp_path, plan=ShardPlan(Mesh(tp=16), {"*": Shard(0)}, 1))
+    assert_holds(model, {TIED[0]: values[256:512]})
+    assert report.bytes_read < 3.1 * values.nbytes / 16
 
 
 def test_tied_copies_may_hold_nan_or_differ_in_precision():
