@@ -179,13 +179,23 @@ def open_ledger(module: nn.Module) -> Ledger:
     ledger = ledger_of(module)
     if ledger is None or ledger.module() is not module:
         ledger = Ledger(module)
-        vars(module).update({method: _Shadow(ledger, method) for method in _SHADOWED})
+        shadows = {method: _Shadow(ledger, method) for method in _SHADOWED}
+        if _has_own_apply(module):
+            del shadows["apply"]
+        vars(module).update(shadows)
     return ledger
 
 
 def close_ledger(module: nn.Module) -> None:
     for method in _SHADOWED:
-        del vars(module)[method]
+        if isinstance(vars(module).get(method), _Shadow):
+            del vars(module)[method]
+
+
+def _has_own_apply(module: nn.Module) -> bool:
+    """Models use that name for other things too, such as an autograd function's."""
+    own = "apply" in vars(module) and not isinstance(vars(module)["apply"], _Shadow)
+    return own or type(module).apply is not nn.Module.apply
 
 
 def trace(root: nn.Module) -> None:

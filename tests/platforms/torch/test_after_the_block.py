@@ -190,6 +190,22 @@ def test_an_apply_that_writes_nothing_changes_nothing():
     assert_equal(filled(model), filled(network()))
 
 
+def test_a_layer_may_use_the_name_apply_for_something_else():
+    class Early(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.apply, self.weight = torch.relu, nn.Parameter(torch.ones(2))
+
+    class Static(nn.Linear):
+        apply = staticmethod(max)
+
+    with init_empty_weights(backend="torch"):
+        model = nn.Sequential(Early(), nn.Linear(2, 2), Static(2, 2))
+        model[1].apply = torch.tanh
+    assert [layer.apply for layer in model] == [torch.relu, torch.tanh, max]
+    assert [layer.apply for layer in materialize(model, seed=0)] == [torch.relu, torch.tanh, max]
+
+
 def test_to_empty_destroys_real_buffers_too():
     with init_empty_weights(backend="torch"):
         model = nn.Linear(2, 2)
