@@ -117,9 +117,8 @@ def _set_item(target: Recipe, index: Any, value: Any) -> Recipe | None:
 def _concat(parts: list[Recipe], axis: Any) -> Recipe | None:
     dtype = parts[0].dtype
     fit = isinstance(axis, int) and fit_together(parts, axis)
-    return (
-        concatenated(parts, axis, dtype) if fit and all(p.dtype == dtype for p in parts) else None
-    )
+    alike = all(part.dtype == dtype for part in parts)
+    return concatenated(parts, axis, dtype) if fit and alike else None
 
 
 def _stack(parts: list[Recipe], axis: int) -> Recipe | None:

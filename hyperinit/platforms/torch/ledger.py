@@ -75,15 +75,15 @@ class Ledger:
             original(name, param)
             return
         with internals.unrecorded():
-            before, tied = dict(self.entries), self._holder_of_shard(name, param)
+            replaced, tied = self.entries.get(name), self._holder_of_shard(name, param)
         original(name, param)
         with internals.unrecorded():
             if tied:
                 self.entries[name] = tied
             entry = self.hold(name, param)
             if entry and entry.origin and entry.root and not internals.is_recording():
-                known = {each.origin for each in before.values() if each.root == entry.root}
-                is_tie = known and entry.origin not in known
+                beside = [replaced] if replaced else self.entries.values()
+                is_tie = any(e.root == entry.root and e.origin is not entry.origin for e in beside)
                 if is_tie and (root := entry.root()) is not None and not was_renumbered(root):
                     trace(root)
 
