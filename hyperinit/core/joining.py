@@ -36,6 +36,13 @@ def concatenated(parts: Sequence[Source], dim: int, dtype: DType) -> Source:
     return Mosaic(shape, dtype, pieces) if parts[1:] else parts[0]
 
 
+def concatenated_if_alike(parts: Sequence[Source], dim: int) -> Source | None:
+    """``None`` unless the parts fit and have one dtype: a framework has its own rules for those."""
+    dtype = parts[0].dtype
+    alike = fit_together(parts, dim) and all(part.dtype == dtype for part in parts)
+    return concatenated(parts, dim, dtype) if alike else None
+
+
 def joined(spans: Spans) -> Iterator[tuple[Box, Box]]:
     """Each box that runs of indices form, and its place once each dimension's runs are joined."""
     places = [

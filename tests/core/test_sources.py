@@ -39,6 +39,14 @@ def keyed(recipe):
     return Context({draw.serial: derive_key(0, "w", n) for n, draw in enumerate(draws_in(recipe))})
 
 
+def values_and_peak(recipe):
+    tracemalloc.start()
+    values = recipe.compute(Context())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return values, peak
+
+
 def other_shape(data, size):
     first = data.draw(st.sampled_from([n for n in range(1, size + 1) if size % n == 0]))
     return tuple(data.draw(st.permutations([first, size // first, 1])))
@@ -160,10 +168,7 @@ def test_a_long_chain_of_replays_holds_few_tensors_at_once():
     recipe = Constant((1 << 16,), "float32", 0)
     for _ in range(2000):
         recipe = Replay(recipe.shape, "float32", "increment", lambda old: old + 1, [recipe])
-    tracemalloc.start()
-    values = recipe.compute(Context())
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    values, peak = values_and_peak(recipe)
     assert (values == 2000).all()
     assert peak < 20 * values.nbytes
 
@@ -181,10 +186,7 @@ def test_a_long_chain_of_arithmetic_holds_few_slabs_at_once():
     recipe = Values(np.zeros(1 << 16, np.float32))
     for _ in range(3000):
         recipe = Pointwise("add", recipe, 1)
-    tracemalloc.start()
-    values = recipe.compute(Context())
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    values, peak = values_and_peak(recipe)
     assert (values == 3000).all()
     assert peak < 20 * values.nbytes
 

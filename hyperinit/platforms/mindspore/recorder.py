@@ -13,7 +13,7 @@ from mindspore import Tensor, ops
 from hyperinit.core.dtypes import FLOAT32, DType, is_floating
 from hyperinit.core.errors import warn
 from hyperinit.core.indexing import write_index
-from hyperinit.core.joining import concatenated, fit_together
+from hyperinit.core.joining import concatenated_if_alike
 from hyperinit.platforms.mindspore import internals, replay, views, writes
 from hyperinit.platforms.mindspore.arrays import numpy_dtype
 from hyperinit.platforms.mindspore.current import recording
@@ -258,7 +258,4 @@ def _pointwise(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rec
 
 
 def _concat(tensors: Sequence[Any], axis: int = 0) -> Recipe | None:
-    parts = [recipe_of(tensor) for tensor in tensors]
-    dtype = parts[0].dtype
-    fit = fit_together(parts, axis) and all(part.dtype == dtype for part in parts)
-    return concatenated(parts, axis, dtype) if fit else None
+    return concatenated_if_alike([recipe_of(tensor) for tensor in tensors], axis)

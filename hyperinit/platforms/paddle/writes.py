@@ -15,7 +15,7 @@ import numpy as np
 
 from hyperinit.core import indexing
 from hyperinit.core.dtypes import BFLOAT16, is_floating
-from hyperinit.core.joining import concatenated, fit_together
+from hyperinit.core.joining import concatenated_if_alike
 from hyperinit.core.recipes import Operation
 from hyperinit.platforms.paddle import arrays
 from hyperinit.platforms.paddle.arrays import numpy_dtype
@@ -115,10 +115,7 @@ def _set_item(target: Recipe, index: Any, value: Any) -> Recipe | None:
 
 
 def _concat(parts: list[Recipe], axis: Any) -> Recipe | None:
-    dtype = parts[0].dtype
-    fit = isinstance(axis, int) and fit_together(parts, axis)
-    alike = all(part.dtype == dtype for part in parts)
-    return concatenated(parts, axis, dtype) if fit and alike else None
+    return concatenated_if_alike(parts, axis) if isinstance(axis, int) else None
 
 
 def _stack(parts: list[Recipe], axis: int) -> Recipe | None:
