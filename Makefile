@@ -65,7 +65,7 @@ test-all: .venv-all/ready
 clean:
 	rm -rf .venv-* build dist wheelhouse
 
-.venv-none/ready: pyproject.toml setup.py $(wildcard hyperinit/core/kernel/*.[ch])
+.venv-none/ready: pyproject.toml setup.py $(wildcard hyperinit/core/random/kernel/*.[ch])
 	$(PYTHON) -m venv .venv-none
 	.venv-none/bin/python $(INSTALL) "pip>=25.1"
 	.venv-none/bin/python $(INSTALL) --group none --editable .

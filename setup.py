@@ -9,9 +9,9 @@ from setuptools import Extension, setup
 EXACT = ["-O3", "-fno-fast-math", "-fno-unsafe-math-optimizations", "-ffp-contract=off"]
 
 kernel = Extension(
-    "hyperinit.core.kernel.native",
-    sources=["hyperinit/core/kernel/native.c"],
-    depends=sorted(glob("hyperinit/core/kernel/*.h")),
+    "hyperinit.core.random.kernel.native",
+    sources=["hyperinit/core/random/kernel/native.c"],
+    depends=sorted(glob("hyperinit/core/random/kernel/*.h")),
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
     py_limited_api=True,
     libraries=["m"],

@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import hyperinit
-from hyperinit.core import boxes
 from hyperinit.core.dtypes import as_dtype
-from hyperinit.core.stream import Normal, derive_key
+from hyperinit.core.layout import boxes
+from hyperinit.core.random.stream import Normal, derive_key
 from hyperinit.platforms.torch.accelerator import AcceleratorBuffer
 
 Contender = Callable[[], object]

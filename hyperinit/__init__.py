@@ -7,39 +7,39 @@ if typing.TYPE_CHECKING:
     from hyperinit.api.deferring import init_empty_weights as init_empty_weights
     from hyperinit.api.deferring import init_on_device as init_on_device
     from hyperinit.api.loading import load as load
-    from hyperinit.api.looking import backends as backends
-    from hyperinit.api.looking import spec_of as spec_of
     from hyperinit.api.materializing import materialize as materialize
     from hyperinit.api.opening import open_checkpoint as open_checkpoint
+    from hyperinit.api.queries import backends as backends
+    from hyperinit.api.queries import spec_of as spec_of
     from hyperinit.api.shard_loader import ShardedTensorLoader as ShardedTensorLoader
     from hyperinit.api.summary import summary as summary
     from hyperinit.checkpoint.loading.report import LoadReport as LoadReport
-    from hyperinit.checkpoint.stored import StoredTensor as StoredTensor
-    from hyperinit.checkpoint.stored import concat as concat
+    from hyperinit.checkpoint.stored.tensors import StoredTensor as StoredTensor
+    from hyperinit.checkpoint.stored.tensors import concat as concat
     from hyperinit.core.errors import HyperinitError as HyperinitError
     from hyperinit.core.errors import HyperinitWarning as HyperinitWarning
-    from hyperinit.core.layout import Mesh as Mesh
-    from hyperinit.core.layout import Partial as Partial
-    from hyperinit.core.layout import Replicate as Replicate
-    from hyperinit.core.layout import Shard as Shard
-    from hyperinit.core.layout import TensorSpec as TensorSpec
-    from hyperinit.core.plan import ShardPlan as ShardPlan
+    from hyperinit.core.layout.plans import ShardPlan as ShardPlan
+    from hyperinit.core.layout.specs import Mesh as Mesh
+    from hyperinit.core.layout.specs import Partial as Partial
+    from hyperinit.core.layout.specs import Replicate as Replicate
+    from hyperinit.core.layout.specs import Shard as Shard
+    from hyperinit.core.layout.specs import TensorSpec as TensorSpec
     from hyperinit.plugins.hooks import hookimpl as hookimpl
 
 # Each name is imported at first use, so that a program pays only for what it calls.
 _NAMES = {
     "api.deferring": ["init_empty_weights", "init_on_device"],
     "api.loading": ["load"],
-    "api.looking": ["backends", "spec_of"],
+    "api.queries": ["backends", "spec_of"],
     "api.materializing": ["materialize"],
     "api.opening": ["open_checkpoint"],
     "api.shard_loader": ["ShardedTensorLoader"],
     "api.summary": ["summary"],
     "checkpoint.loading.report": ["LoadReport"],
-    "checkpoint.stored": ["StoredTensor", "concat"],
+    "checkpoint.stored.tensors": ["StoredTensor", "concat"],
     "core.errors": ["HyperinitError", "HyperinitWarning"],
-    "core.layout": ["Mesh", "Partial", "Replicate", "Shard", "TensorSpec"],
-    "core.plan": ["ShardPlan"],
+    "core.layout.specs": ["Mesh", "Partial", "Replicate", "Shard", "TensorSpec"],
+    "core.layout.plans": ["ShardPlan"],
     "plugins.hooks": ["hookimpl"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

@@ -18,7 +18,7 @@ import pytest
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     import hyperinit, toy
-    from hyperinit.core import kernel
+    from hyperinit.core.random import kernel
     from hyperinit.plugins import Draw, Normal, Uniform
 
     toy.register(pytest.MonkeyPatch())
@@ -84,7 +84,7 @@ def test_the_wheel_is_complete_and_on_the_stable_abi(dist):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     modules = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("hyperinit/**/*.py")}
-    assert modules | {"hyperinit/py.typed", "hyperinit/core/kernel/native.abi3.so"} <= names
+    assert modules | {"hyperinit/py.typed", "hyperinit/core/random/kernel/native.abi3.so"} <= names
     assert any(name.endswith("/LICENSE") for name in names)
 
 

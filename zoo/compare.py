@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 import hyperinit
-from hyperinit.core.backend import TensorInfo
-from hyperinit.core.recipes import is_portable
+from hyperinit.core.filling.backend import TensorInfo
+from hyperinit.core.recipes.kinds import is_portable
 from hyperinit.plugins.choice import owner_of
 from zoo import statistics
 from zoo.cases import Case, Framework, Tensor

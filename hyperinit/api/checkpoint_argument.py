@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from hyperinit.api.opening import open_contents
-from hyperinit.checkpoint.contents import Checkpoint, Contents, contents_of, weights_of
 from hyperinit.checkpoint.loading.combining import HeldPart
 from hyperinit.checkpoint.loading.fitting import Entry
-from hyperinit.checkpoint.stored import StoredTensor
-from hyperinit.core.backend import Backend
+from hyperinit.checkpoint.stored.contents import Checkpoint, Contents, contents_of, weights_of
+from hyperinit.checkpoint.stored.tensors import StoredTensor
 from hyperinit.core.dtypes import Array, is_floating
 from hyperinit.core.errors import HyperinitError, UsageError, UsageTypeError
-from hyperinit.core.layout import Partial, held_spans
-from hyperinit.core.recipes import Replay, Unknown, Values
-from hyperinit.core.sources import Source
-from hyperinit.core.targets import recall_layout
+from hyperinit.core.filling.backend import Backend
+from hyperinit.core.filling.targets import recall_layout
+from hyperinit.core.layout.specs import Partial, held_spans
+from hyperinit.core.recipes.base import Recipe
+from hyperinit.core.recipes.kinds import Replay, Unknown, Values
 from hyperinit.plugins import choice
 
 
@@ -51,13 +51,13 @@ def _as_stored(value: Any) -> StoredTensor | None:
     if owner is None:
         return None
     try:
-        return StoredTensor(_source_of(owner.adapter(), value), owner.name)
+        return StoredTensor(_recipe_of(owner.adapter(), value), owner.name)
     except UsageError as error:
         # It is refused only if the model asks for it.
         return StoredTensor(Unknown(tuple(value.shape), "uint8", f"cannot be loaded. {error}"))
 
 
-def _source_of(backend: Backend, tensor: Any) -> Source:
+def _recipe_of(backend: Backend, tensor: Any) -> Recipe:
     spec, rank = recall_layout(tensor) or (backend.spec_of(tensor), backend.rank() or 0)
     if Partial() in (spec.placements or ()):
         raise UsageError("It is Partial: reduce it first.")

@@ -8,19 +8,19 @@ from typing import Any, Literal, TypeAlias
 
 from hyperinit.api.checkpoint_argument import read_entries
 from hyperinit.checkpoint.loading import jobs
+from hyperinit.checkpoint.loading.conventions import Conventions
 from hyperinit.checkpoint.loading.fitting import Entry, Fitter, saver_in
 from hyperinit.checkpoint.loading.names import match_names
 from hyperinit.checkpoint.loading.planning import Policies, plan_load
 from hyperinit.checkpoint.loading.policies import Policy, one_of
 from hyperinit.checkpoint.loading.report import LoadReport
-from hyperinit.core.conventions import Conventions
 from hyperinit.core.errors import UsageError
-from hyperinit.core.initialize import seeded
-from hyperinit.core.layout import as_int
+from hyperinit.core.filling.jobs import seeded
+from hyperinit.core.filling.keys import warn_of_repeated_keys
+from hyperinit.core.filling.targets import find_targets, warn_if_renumbered
+from hyperinit.core.layout.plans import ShardPlan
+from hyperinit.core.layout.specs import as_int
 from hyperinit.core.names import Rename
-from hyperinit.core.plan import ShardPlan
-from hyperinit.core.seeding import warn_of_repeated_keys
-from hyperinit.core.targets import find_targets, warn_if_renumbered
 from hyperinit.plugins import choice
 from hyperinit.plugins.registry import registry
 

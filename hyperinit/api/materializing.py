@@ -5,18 +5,18 @@ from __future__ import annotations
 from typing import TypeVar
 
 from hyperinit.core.errors import listing, warn
-from hyperinit.core.fill import fill
-from hyperinit.core.initialize import (
+from hyperinit.core.filling.jobs import (
     following_jobs,
     recipe_jobs,
     refuse_unseeded_sharding,
     seeded,
 )
-from hyperinit.core.layout import as_int
+from hyperinit.core.filling.keys import warn_of_repeated_keys
+from hyperinit.core.filling.loop import fill
+from hyperinit.core.filling.targets import find_targets, warn_if_renumbered
+from hyperinit.core.layout.plans import ShardPlan
+from hyperinit.core.layout.specs import as_int
 from hyperinit.core.names import Rename
-from hyperinit.core.plan import ShardPlan
-from hyperinit.core.seeding import warn_of_repeated_keys
-from hyperinit.core.targets import find_targets, warn_if_renumbered
 from hyperinit.plugins import choice
 
 Model = TypeVar("Model")

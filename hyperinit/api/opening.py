@@ -10,7 +10,7 @@ from hyperinit.core.errors import BackendError, UsageTypeError
 from hyperinit.plugins.registry import registry
 
 if TYPE_CHECKING:
-    from hyperinit.checkpoint.contents import Checkpoint, Contents
+    from hyperinit.checkpoint.stored.contents import Checkpoint, Contents
 
 
 def open_checkpoint(
@@ -27,7 +27,7 @@ def open_checkpoint(
         split: For tensor-parallel files with other names than Llama's: by glob pattern, the
             dimension along which a tensor was split, or ``None`` if every file holds it whole.
     """
-    from hyperinit.checkpoint.contents import Checkpoint
+    from hyperinit.checkpoint.stored.contents import Checkpoint
 
     if split is not None and not (
         isinstance(split, Mapping)
@@ -44,7 +44,7 @@ def open_contents(
 
     Without ``download``, files on the hub that its cache lacks are read by range requests.
     """
-    from hyperinit.checkpoint.finding import locate, read_contents
+    from hyperinit.checkpoint.finding.opening import locate, read_contents
 
     known = registry()
     if not known.formats:

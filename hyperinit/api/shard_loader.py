@@ -10,12 +10,12 @@ import numpy as np
 from hyperinit.checkpoint.loading.casting import refusal
 from hyperinit.checkpoint.loading.combining import add
 from hyperinit.checkpoint.loading.policies import one_of
-from hyperinit.checkpoint.stored import StoredTensor
-from hyperinit.core import kernel
-from hyperinit.core.boxes import index_of
+from hyperinit.checkpoint.stored.tensors import StoredTensor
 from hyperinit.core.dtypes import Array, is_floating
 from hyperinit.core.errors import UsageError, UsageTypeError
-from hyperinit.core.layout import Mesh, Replicate, Shard, TensorSpec, as_int, held_spans
+from hyperinit.core.layout.boxes import index_of
+from hyperinit.core.layout.specs import Mesh, Replicate, Shard, TensorSpec, as_int, held_spans
+from hyperinit.core.random import kernel
 from hyperinit.plugins import choice
 
 

@@ -12,7 +12,7 @@ import os
 import subprocess
 import sys
 
-from hyperinit.api.looking import BackendStatus, status_of
+from hyperinit.api.queries import BackendStatus, status_of
 from hyperinit.api.summary.text import aligned
 from hyperinit.cli.output import Report
 from hyperinit.plugins.registry import KnownBackend, registry

@@ -7,19 +7,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from hyperinit.core.boxes import Box
 from hyperinit.core.dtypes import Array, DType, is_floating
 from hyperinit.core.errors import listing, warn
-from hyperinit.core.sources import Context, Source
+from hyperinit.core.layout.boxes import Box
+from hyperinit.core.recipes.base import Context, Recipe
 
 # What FP8, GPTQ, AWQ, bitsandbytes, compressed-tensors and MLX keep beside quantised weights.
 _SCALE = re.compile(r"scale|absmax|quant_map|zero_?point|zeros$|biases$|\bSCB$")
 
 
-class _Converted(Source):
+class _Converted(Recipe):
     """A stored tensor in another dtype, which notices finite values that become infinite."""
 
-    def __init__(self, base: Source, dtype: DType) -> None:
+    def __init__(self, base: Recipe, dtype: DType) -> None:
         super().__init__(base.shape, dtype, base)
         self.base = base
         self.narrows = not np.can_cast(base.dtype, dtype)
@@ -40,7 +40,7 @@ def _has_non_finite(values: Array) -> bool:
     return bool((values.view(unsigned) & infinity).max() == infinity)
 
 
-def cast_floats(sources: Mapping[str, Source], dtype: DType) -> dict[str, Source]:
+def cast_floats(sources: Mapping[str, Recipe], dtype: DType) -> dict[str, Recipe]:
     """Cast floating tensors, except float8 and the scales of quantised weights."""
     floats = {n: s for n, s in sources.items() if is_floating(s.dtype) and s.dtype != dtype}
     quantised = any(map(_may_be_quantised, sources.values()))
@@ -57,13 +57,13 @@ def cast_floats(sources: Mapping[str, Source], dtype: DType) -> dict[str, Source
     return {**sources, **{name: _Converted(s, dtype) for name, s in floats.items()}, **kept}
 
 
-def _may_be_quantised(source: Source) -> bool:
+def _may_be_quantised(source: Recipe) -> bool:
     if is_floating(source.dtype):
         return source.dtype.itemsize == 1
     return source.dtype.kind in "iu" and source.dtype.itemsize < 8 and len(source.shape) > 0
 
 
-def warn_of_overflow(sources: Mapping[str, Source]) -> None:
+def warn_of_overflow(sources: Mapping[str, Recipe]) -> None:
     """Once all of the sources have been read."""
     if lost := [n for n, s in sources.items() if isinstance(s, _Converted) and s.overflowed]:
         warn(

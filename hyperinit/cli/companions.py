@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from hyperinit.checkpoint.paths import CheckpointPath, stream
+from hyperinit.checkpoint.io.paths import CheckpointPath, stream
 from hyperinit.core.dtypes import DType
 
 _CONFIG = "config.json"

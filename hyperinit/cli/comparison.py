@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hyperinit.core import boxes
 from hyperinit.core.dtypes import Array
-from hyperinit.core.sources import Context, Source
+from hyperinit.core.layout import boxes
+from hyperinit.core.recipes.base import Context, Recipe
 
 _SLAB_BYTES = 8 << 20  # read at once
 _RUN = 1 << 15  # elements that are worked on at once, within a core's cache
@@ -24,7 +24,7 @@ class Comparison:
 
 
 def compare(
-    a: Source, b: Source, rtol: float, atol: float, advance: Callable[[int], None]
+    a: Recipe, b: Recipe, rtol: float, atol: float, advance: Callable[[int], None]
 ) -> Comparison:
     """Elements agree if ``|a - b| <= atol + rtol * |b|``, or are both NaN or the same infinity."""
     found = Comparison()

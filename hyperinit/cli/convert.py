@@ -12,7 +12,7 @@ import re
 from decimal import Decimal
 
 from hyperinit.api.summary.text import counted, printable, size_text
-from hyperinit.checkpoint import writing
+from hyperinit.checkpoint.formats import writing
 from hyperinit.cli import reading
 from hyperinit.cli.casting import cast_floats, warn_of_overflow
 from hyperinit.cli.companions import companions_in, copy_companion
@@ -20,7 +20,7 @@ from hyperinit.cli.destination import Destination
 from hyperinit.cli.output import Report, in_natural_order
 from hyperinit.core.dtypes import DType, as_dtype
 from hyperinit.core.errors import CheckpointError, HyperinitError, UsageError, warn
-from hyperinit.core.progress import progress_bar
+from hyperinit.core.filling.progress import progress_bar
 
 PURPOSE = "write a checkpoint as safetensors"
 EXAMPLES = """\

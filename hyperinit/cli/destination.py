@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from hyperinit.api.summary.text import size_text
-from hyperinit.checkpoint.writing import INDEX, is_weights_file
+from hyperinit.checkpoint.formats.writing import INDEX, is_weights_file
 from hyperinit.core.errors import UsageError, listing
 
 

@@ -12,13 +12,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 from hyperinit.api.summary.text import aligned, counted, printable, shape_text
-from hyperinit.checkpoint.writing import nbytes
+from hyperinit.checkpoint.formats.writing import nbytes
 from hyperinit.cli import reading
 from hyperinit.cli.comparison import Comparison, compare
 from hyperinit.cli.output import Report, in_natural_order
 from hyperinit.core.errors import warn
-from hyperinit.core.progress import progress_bar
-from hyperinit.core.sources import Source
+from hyperinit.core.filling.progress import progress_bar
+from hyperinit.core.recipes.base import Recipe
 
 PURPOSE = "compare two checkpoints"
 EXAMPLES = """\
@@ -42,8 +42,8 @@ _IN_WORDS = {
 @dataclass(frozen=True)
 class _Pair:
     name: str
-    a: Source | None
-    b: Source | None
+    a: Recipe | None
+    b: Recipe | None
     found: Comparison | None  # None unless both are there, with one shape
 
     @property

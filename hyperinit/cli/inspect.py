@@ -9,14 +9,14 @@ from math import prod
 
 from hyperinit.api.opening import open_contents
 from hyperinit.api.summary.text import aligned, counted, printable, shape_text, size_text
-from hyperinit.checkpoint.contents import Contents
-from hyperinit.checkpoint.nesting import dotted
-from hyperinit.checkpoint.parts import Parts, split_dims
-from hyperinit.checkpoint.ranges import unreadable_in
-from hyperinit.checkpoint.stored import StoredTensor, chunking_of, dtype_name, source_of
+from hyperinit.checkpoint.io.ranges import unreadable_in
+from hyperinit.checkpoint.stored.contents import Contents
+from hyperinit.checkpoint.stored.nesting import dotted
+from hyperinit.checkpoint.stored.tensor_parallel import Parts, split_dims
+from hyperinit.checkpoint.stored.tensors import StoredTensor, chunking_of, dtype_name, recipe_of
 from hyperinit.cli import reading
 from hyperinit.cli.output import Report, in_natural_order
-from hyperinit.core.boxes import Shape
+from hyperinit.core.layout.boxes import Shape
 
 PURPOSE = "show what a checkpoint holds"
 EXAMPLES = """\
@@ -70,7 +70,7 @@ def _described(name: str, entry: StoredTensor | Parts, dims: dict[Parts, int | N
         if entry not in dims:
             return _Tensor(name, None, dtype_name(entry.tensors[0]), None, count, None)
         return dataclasses.replace(_described(name, entry.join(dims[entry]), dims), chunks=count)
-    size = None if unreadable_in(source_of(entry)) else prod(entry.shape) * entry.dtype.itemsize
+    size = None if unreadable_in(recipe_of(entry)) else prod(entry.shape) * entry.dtype.itemsize
     return _Tensor(name, entry.shape, dtype_name(entry), size, *chunking_of(entry))
 
 

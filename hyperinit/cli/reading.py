@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from hyperinit.api.opening import open_contents
 from hyperinit.api.summary.text import counted
-from hyperinit.checkpoint.contents import Checkpoint, Contents, weights_of
-from hyperinit.checkpoint.parts import Parts, split_dims
-from hyperinit.checkpoint.ranges import unreadable_in
-from hyperinit.checkpoint.stored import StoredTensor, saver_of, source_of
+from hyperinit.checkpoint.io.ranges import unreadable_in
+from hyperinit.checkpoint.stored.contents import Checkpoint, Contents, weights_of
+from hyperinit.checkpoint.stored.tensor_parallel import Parts, split_dims
+from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of, saver_of
 from hyperinit.core.errors import CheckpointError, UsageError, listing, warn
-from hyperinit.core.sources import Source
+from hyperinit.core.recipes.base import Recipe
 
 CHECKPOINT = "a file, a folder, hf://org/name or a URL"
 
@@ -57,7 +57,7 @@ class Selection:
     """The tensors of a checkpoint that `convert` or `diff` is to read."""
 
     contents: Contents
-    sources: Mapping[str, Source]
+    sources: Mapping[str, Recipe]
     left_out: list[str]
     saved_by: str | None
 
@@ -75,7 +75,7 @@ def select(path: str, arguments: argparse.Namespace) -> Selection:
     tensors = dict(checkpoint) if arguments.all else weights_of(checkpoint)
     if not tensors:
         raise CheckpointError(f"{path} holds no tensors. Give the path of the weights.")
-    sources = {name: source_of(tensor) for name, tensor in tensors.items()}
+    sources = {name: recipe_of(tensor) for name, tensor in tensors.items()}
     for name, source in sources.items():
         if unreadable := unreadable_in(source):
             raise CheckpointError(f"{name!r} {unreadable.reason}")

@@ -1,1 +1,1 @@
-"""Private. Layouts, sources, the random stream and the fill loop; knows no framework."""
+"""Private. Layouts, recipes, the random stream and the fill loop; knows no framework."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from hyperinit.core.names import is_renumbered
-from hyperinit.core.recipes import draws_in
-from hyperinit.core.sources import Source
-from hyperinit.core.stream import Key
+from hyperinit.core.random.stream import Key
+from hyperinit.core.recipes.base import Recipe
+from hyperinit.core.recipes.kinds import draws_in
 
 Module = TypeVar("Module")
 
@@ -29,7 +29,7 @@ class Origin:
 
 
 def trace_origins(
-    tensors: Iterable[tuple[str, object, Source]],
+    tensors: Iterable[tuple[str, object, Recipe]],
     earlier: Mapping[str, Origin | None] | None = None,
 ) -> dict[str, Origin]:
     """Each name's origin, from one model's ``(name, tensor, recipe)`` in the model's order.

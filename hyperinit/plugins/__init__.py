@@ -1,15 +1,17 @@
 """All that a plugin imports, under one interface version. The submodules are private."""
 
-from hyperinit.checkpoint.format import CheckpointFormat
-from hyperinit.checkpoint.paths import CheckpointPath
-from hyperinit.checkpoint.stored import stored_at
-from hyperinit.core.backend import Backend, DeviceBuffer, TensorInfo
-from hyperinit.core.blocks import Blocks, patched
-from hyperinit.core.conventions import Convention
+from hyperinit.checkpoint.formats.interface import CheckpointFormat
+from hyperinit.checkpoint.io.paths import CheckpointPath
+from hyperinit.checkpoint.loading.conventions import Convention
+from hyperinit.checkpoint.stored.tensors import stored_at
 from hyperinit.core.dtypes import as_dtype
 from hyperinit.core.errors import BackendError, CheckpointError, RecipeError, UsageError
+from hyperinit.core.filling.backend import Backend, DeviceBuffer, TensorInfo
+from hyperinit.core.filling.keys import compute_now
 from hyperinit.core.origins import Origin, outermost, trace_origins
-from hyperinit.core.recipes import (
+from hyperinit.core.random.stream import Normal, TruncatedNormal, Uniform
+from hyperinit.core.recipes.base import Recipe
+from hyperinit.core.recipes.kinds import (
     Constant,
     Draw,
     Pointwise,
@@ -20,10 +22,8 @@ from hyperinit.core.recipes import (
     Values,
     cast,
 )
-from hyperinit.core.seeding import compute_now
-from hyperinit.core.sources import Source as Recipe
-from hyperinit.core.stream import Normal, TruncatedNormal, Uniform
 from hyperinit.plugins.hooks import INTERFACE_VERSION, BackendRegistration, hookimpl
+from hyperinit.recording.blocks import Blocks, patched
 
 __all__ = [
     "INTERFACE_VERSION",

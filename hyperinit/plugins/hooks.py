@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
-    from hyperinit.checkpoint.format import CheckpointFormat
-    from hyperinit.core.backend import Backend
-    from hyperinit.core.conventions import Convention
+    from hyperinit.checkpoint.formats.interface import CheckpointFormat
+    from hyperinit.checkpoint.loading.conventions import Convention
+    from hyperinit.core.filling.backend import Backend
 
 INTERFACE_VERSION = 1
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from hyperinit.core.backend import Backend
 from hyperinit.core.errors import BackendError
+from hyperinit.core.filling.backend import Backend
 from hyperinit.plugins import hooks
 from hyperinit.plugins.hooks import INTERFACE_VERSION, BackendRegistration
 
 if TYPE_CHECKING:
-    from hyperinit.checkpoint.format import CheckpointFormat
+    from hyperinit.checkpoint.formats.interface import CheckpointFormat
 
 GROUP = "hyperinit"
 
@@ -103,7 +103,7 @@ class Registry:
 
     @functools.cached_property
     def formats(self) -> list[CheckpointFormat]:
-        from hyperinit.checkpoint.format import CheckpointFormat
+        from hyperinit.checkpoint.formats.interface import CheckpointFormat
 
         return [each for _, each in self._ask("hyperinit_checkpoint_formats", CheckpointFormat)]
 

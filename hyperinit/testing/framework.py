@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 import hyperinit
-from hyperinit.core.backend import Backend, TensorInfo
-from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import Array
+from hyperinit.core.filling.backend import Backend, TensorInfo
+from hyperinit.core.layout.boxes import Shape
 from hyperinit.plugins import choice
 
 PORTABLE = ("constant", "uniform", "normal", "truncated_normal", "xavier_uniform")

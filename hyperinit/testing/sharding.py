@@ -7,7 +7,7 @@ import pytest
 
 import hyperinit
 from hyperinit import Mesh, Partial, Replicate, Shard, ShardPlan
-from hyperinit.core.layout import Placement
+from hyperinit.core.layout.specs import Placement
 from hyperinit.testing.framework import PORTABLE, TABLE, Framework, assert_same
 
 ALL = list(range(12))

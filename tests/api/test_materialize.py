@@ -12,8 +12,9 @@ from hypothesis import HealthCheck, given, settings
 
 import hyperinit
 from hyperinit import HyperinitError, HyperinitWarning, Mesh, Partial, Shard, ShardPlan, materialize
-from hyperinit.core import fill, kernel
-from hyperinit.core.stream import derive_key
+from hyperinit.core.filling import loop
+from hyperinit.core.random import kernel
+from hyperinit.core.random.stream import derive_key
 from hyperinit.plugins import (
     Constant,
     Draw,
@@ -75,7 +76,7 @@ def test_the_shards_of_any_layout_join_into_the_whole(spec):
 def test_threads_and_slabs_do_not_change_the_bits(monkeypatch, threads):
     monkeypatch.setattr(toy.ToyBackend, "_threads", lambda self: threads)
     for name, size in {"_SLAB_BYTES": 1000, "_INLINE_BYTES": 0, "_AHEAD_BYTES": 50_000}.items():
-        monkeypatch.setattr(fill, name, size)
+        monkeypatch.setattr(loop, name, size)
     model = materialize(Model({name: normal(70, 301) for name in "abc"}), seed=0)
     for name in "abc":
         np.testing.assert_array_equal(model[name], stream(name, (70, 301)))
@@ -272,7 +273,7 @@ def test_when_the_bar_shows(monkeypatch, progress, terminal, rank, shown):
     stderr = io.StringIO()
     monkeypatch.setattr(stderr, "isatty", lambda: terminal)
     monkeypatch.setattr(sys, "stderr", stderr)
-    monkeypatch.setattr("hyperinit.core.progress._PATIENCE", 0)
+    monkeypatch.setattr("hyperinit.core.filling.progress._PATIENCE", 0)
     monkeypatch.setenv("RANK", str(rank))
     materialize(Model({"w": normal(4)}), seed=0, progress=progress)
     assert ("Initialising" in stderr.getvalue()) == shown

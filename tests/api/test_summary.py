@@ -12,7 +12,7 @@ import pytest
 import hyperinit
 from hyperinit import Mesh, Partial, Replicate, Shard, ShardPlan, TensorSpec, summary
 from hyperinit.api.summary import shares
-from hyperinit.core.indexing import write_index
+from hyperinit.core.recipes.indexing import write_index
 from hyperinit.plugins import Constant, Draw, Normal, Replay, Sampler, Unknown, Unwritten
 from tests import toy
 from tests.toy import Model, Tensor

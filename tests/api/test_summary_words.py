@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hyperinit.api.summary.folding import fold_names, fold_recipes
 from hyperinit.api.summary.text import aligned, number_ranges, size_text
 from hyperinit.api.summary.words import in_words
-from hyperinit.core.indexing import write_index
+from hyperinit.core.recipes.indexing import write_index
 from hyperinit.plugins import (
     Constant,
     Draw,

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hyperinit.checkpoint.chunks import assemble
-from hyperinit.core import boxes
+from hyperinit.checkpoint.stored.chunks import assemble
 from hyperinit.core.errors import CheckpointError
-from hyperinit.core.recipes import Values
-from hyperinit.core.sources import Context
+from hyperinit.core.layout import boxes
+from hyperinit.core.recipes.base import Context
+from hyperinit.core.recipes.kinds import Values
 
 
 @st.composite

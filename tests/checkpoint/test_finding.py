@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from hyperinit import open_checkpoint
 from hyperinit.api.opening import open_contents
-from hyperinit.checkpoint.stored import saver_of
+from hyperinit.checkpoint.stored.tensors import saver_of
 from hyperinit.plugins import CheckpointFormat, stored_at
 from hyperinit.plugins.registry import registry
 from tests.checkpoint.checks import (
@@ -176,9 +176,8 @@ def test_formats_are_imported_only_to_open_a_checkpoint():
     code = "import sys, hyperinit.plugins.registry as r; r.registry(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "hyperinit.checkpoint.formats" in modules
-    assert not [
-        name for name in modules if name.startswith(("hyperinit.checkpoint.formats.", "fss"))
-    ]
+    heavy = [name for name in modules if name.startswith(("hyperinit.checkpoint.formats.", "fss"))]
+    assert heavy == ["hyperinit.checkpoint.formats.interface"]
 
 
 def test_fuzz(folder):

@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hyperinit import open_checkpoint
-from hyperinit.checkpoint.contents import weights_of
-from hyperinit.checkpoint.paths import LocalPath
-from hyperinit.checkpoint.pickles import PickleReader
-from hyperinit.checkpoint.stored import saver_of
+from hyperinit.checkpoint.formats.pickles import PickleReader
+from hyperinit.checkpoint.io.paths import LocalPath
+from hyperinit.checkpoint.stored.contents import weights_of
+from hyperinit.checkpoint.stored.tensors import saver_of
 from tests.checkpoint.checks import assert_holds, assert_refused
 from tests.checkpoint.fuzzing import fuzz
 

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from hyperinit import concat, open_checkpoint
-from hyperinit.checkpoint import ranges
-from hyperinit.checkpoint.mapping import Mapper
-from hyperinit.checkpoint.paths import LocalPath
-from hyperinit.checkpoint.stored import source_of, stored_at
-from hyperinit.core import boxes
+from hyperinit.checkpoint.io import ranges
+from hyperinit.checkpoint.io.mapping import Mapper
+from hyperinit.checkpoint.io.paths import LocalPath
+from hyperinit.checkpoint.stored.tensors import recipe_of, stored_at
 from hyperinit.core.dtypes import BFLOAT16, FLOAT32
 from hyperinit.core.errors import CheckpointError
-from hyperinit.core.sources import Context
+from hyperinit.core.layout import boxes
+from hyperinit.core.recipes.base import Context
 from tests.checkpoint.checks import assert_same
 
 MATRIX = np.random.default_rng(0).random((2048, 2048), np.float32)
@@ -51,7 +51,7 @@ def test_any_strides_into_any_strides(file, data):
     strides = data.draw(st.just(dense) | st.tuples(*[st.integers(0, 50)] * ndim))
     path = data.draw(st.sampled_from([LocalPath, Far]))(str(file))
     start = path.size - MATRIX.nbytes
-    source = source_of(stored_at(path, start, shape, FLOAT32, strides=strides))
+    source = recipe_of(stored_at(path, start, shape, FLOAT32, strides=strides))
     whole = np.ndarray(shape, FLOAT32, MATRIX, 0, [stride * 4 for stride in strides])
     box = tuple(
         range(data.draw(st.integers(0, n - 1)), n, data.draw(st.integers(1, 2))) for n in shape
@@ -67,7 +67,7 @@ def test_any_strides_into_any_strides(file, data):
 
 def reads_of(tensor, expected, dtype=FLOAT32):
     context = Context()
-    assert_same(source_of(tensor).compute(context, dtype=dtype), expected.astype(dtype))
+    assert_same(recipe_of(tensor).compute(context, dtype=dtype), expected.astype(dtype))
     return context.reads
 
 
@@ -84,13 +84,13 @@ def test_columns_are_read_where_files_cannot_be_mapped(matrix, monkeypatch):
 
     monkeypatch.setattr("mmap.mmap", refuse)
     assert sum(reads_of(matrix[:, 256:512], MATRIX[:, 256:512])) <= MATRIX.nbytes
-    assert Mapper().map(source_of(matrix), FLOAT32) is None
+    assert Mapper().map(recipe_of(matrix), FLOAT32) is None
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_little_memory_beside_the_result(matrix, dtype, transposed):
-    source = source_of(matrix.T if transposed else matrix)
+    source = recipe_of(matrix.T if transposed else matrix)
     out = np.empty(source.shape, dtype)
     tracemalloc.start()
     try:
@@ -141,13 +141,13 @@ def test_bytes_from_a_file_never_become_pointers(file):
 
 def test_mapping_is_copy_on_write(matrix):
     mapper = Mapper()
-    rows = mapper.map(source_of(concat([matrix, matrix], 0)[None, 2050:2060]), FLOAT32)
+    rows = mapper.map(recipe_of(concat([matrix, matrix], 0)[None, 2050:2060]), FLOAT32)
     assert_same(rows, MATRIX[None, 2:12])
     rows[...] = 0
     assert_same(matrix[2:12], MATRIX[2:12])
-    assert_same(Mapper().map(source_of(matrix[2:12]), FLOAT32), MATRIX[2:12])
-    assert mapper.map(source_of(matrix[11:13]), FLOAT32) is None
-    assert_same(mapper.map(source_of(matrix[12:13]), FLOAT32), MATRIX[12:13])
+    assert_same(Mapper().map(recipe_of(matrix[2:12]), FLOAT32), MATRIX[2:12])
+    assert mapper.map(recipe_of(matrix[11:13]), FLOAT32) is None
+    assert_same(mapper.map(recipe_of(matrix[12:13]), FLOAT32), MATRIX[12:13])
 
 
 def test_what_cannot_be_mapped(matrix, file):
@@ -155,5 +155,5 @@ def test_what_cannot_be_mapped(matrix, file):
     remote = stored_at(Far(str(file)), 0, (4,), FLOAT32)
     across = concat([matrix, matrix], 0)[2040:2050]
     for tensor in (matrix.T, matrix[:, :8], matrix[::2], matrix[:0], across, unaligned, remote):
-        assert Mapper().map(source_of(tensor), FLOAT32) is None
-    assert Mapper().map(source_of(matrix), np.dtype("int32")) is None
+        assert Mapper().map(recipe_of(tensor), FLOAT32) is None
+    assert Mapper().map(recipe_of(matrix), np.dtype("int32")) is None

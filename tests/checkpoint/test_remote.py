@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from hyperinit import open_checkpoint
-from hyperinit.checkpoint.ranges import is_remote
-from hyperinit.checkpoint.stored import source_of
+from hyperinit.checkpoint.io.ranges import is_remote
+from hyperinit.checkpoint.stored.tensors import recipe_of
 from hyperinit.core.errors import CheckpointError
 from tests.checkpoint.checks import (
     assert_holds,
@@ -53,7 +53,7 @@ def test_a_listed_folder_with_other_names(server):
 
 def test_only_the_shard_travels_and_small_gaps_are_merged(server, url):
     tensor = open_checkpoint(url)["a"]
-    assert is_remote(source_of(tensor.T))
+    assert is_remote(recipe_of(tensor.T))
     assert server.bytes_sent < 16 << 10
     server.requests, server.bytes_sent = [], 0
     assert_same(tensor[64:128], ARRAYS["a"][64:128])
@@ -67,7 +67,7 @@ def test_only_the_shard_travels_and_small_gaps_are_merged(server, url):
 
 def test_long_reads_are_cut_into_requests(server, url, monkeypatch):
     tensor = open_checkpoint(url)["a"]
-    monkeypatch.setattr("hyperinit.checkpoint.remote.REQUEST_BYTES", 200_000)
+    monkeypatch.setattr("hyperinit.checkpoint.io.remote.REQUEST_BYTES", 200_000)
     server.requests = []
     assert_same(tensor, ARRAYS["a"])
     assert len(server.requests) == 3
@@ -88,7 +88,7 @@ def test_retries_are_bounded(server, url):
 def test_a_server_that_ignores_ranges(server, url, monkeypatch):
     server.serves_ranges = False
     assert_holds(open_checkpoint(url), ARRAYS)
-    monkeypatch.setattr("hyperinit.checkpoint.remote.REQUEST_BYTES", 1000)
+    monkeypatch.setattr("hyperinit.checkpoint.io.remote.REQUEST_BYTES", 1000)
     assert_refused(url, "part #a.safetensors", "ignores range requests")
 
 

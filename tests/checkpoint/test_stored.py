@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
 from hyperinit import HyperinitError, concat, open_checkpoint
-from hyperinit.checkpoint.stored import saver_of, source_of
+from hyperinit.checkpoint.stored.tensors import recipe_of, saver_of
 from hyperinit.core.dtypes import BFLOAT16
-from hyperinit.core.sources import Context
+from hyperinit.core.recipes.base import Context
 from tests.checkpoint.checks import assert_same
 
 ARRAYS = {
@@ -52,7 +52,7 @@ def test_any_chain_of_operations_equals_numpys(stored, data):
 def test_a_slice_of_stacked_tensors_reads_only_itself(stored):
     stacked = concat([stored["a"][None], stored["a"][None]], 0)
     context = Context()
-    assert_same(source_of(stacked[1, 2]).compute(context), ARRAYS["a"][2])
+    assert_same(recipe_of(stacked[1, 2]).compute(context), ARRAYS["a"][2])
     assert context.reads == [4 * 5 * 4]
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from hyperinit.api.looking import BackendStatus
+from hyperinit.api.queries import BackendStatus
 
 FRAMEWORKS = {
     "chatty": """

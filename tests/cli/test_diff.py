@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 from hyperinit.cli.comparison import compare
-from hyperinit.core.recipes import Values
+from hyperinit.core.recipes.kinds import Values
 
 nan, inf = np.nan, np.inf
 

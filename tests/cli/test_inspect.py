@@ -32,7 +32,7 @@ def test_the_table_lists_layers_in_order(cli, save):
 
 
 def test_it_reads_only_the_header(cli, save_sparse, monkeypatch):
-    from hyperinit.checkpoint.paths import LocalPath
+    from hyperinit.checkpoint.io.paths import LocalPath
 
     sizes, read_into = [], LocalPath._read_into
 

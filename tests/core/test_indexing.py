@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from hyperinit import HyperinitError
-from hyperinit.core.indexing import is_basic, read_index, write_index
-from hyperinit.core.recipes import Constant, Draw, Values, draws_in
-from hyperinit.core.sources import Context
-from hyperinit.core.stream import Normal
+from hyperinit.core.random.stream import Normal
+from hyperinit.core.recipes.base import Context
+from hyperinit.core.recipes.indexing import is_basic, read_index, write_index
+from hyperinit.core.recipes.kinds import Constant, Draw, Values, draws_in
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=5)
 
@@ -31,39 +31,39 @@ def indices(shape):
     )
 
 
-def assert_holds(source, expected):
-    np.testing.assert_array_equal(source.compute(Context()), expected, strict=True)
+def assert_holds(recipe, expected):
+    np.testing.assert_array_equal(recipe.compute(Context()), expected, strict=True)
 
 
 @given(SHAPES, st.data())
 def test_chains_of_reads_match_numpy(shape, data):
     expected = numbered(shape)
-    source = Values(expected)
+    recipe = Values(expected)
     for _ in range(3):
         index = data.draw(indices(expected.shape))
-        source, expected = read_index(source, index), np.asarray(expected[index])
-        assert_holds(source, expected)
+        recipe, expected = read_index(recipe, index), np.asarray(expected[index])
+        assert_holds(recipe, expected)
 
 
 @given(SHAPES, st.data())
 def test_writes_and_reads_of_them_match_numpy(shape, data):
     expected = numbered(shape)
-    source = Values(expected.copy())
+    recipe = Values(expected.copy())
     for step in range(1, 4):
         index = data.draw(indices(shape))
         region = np.shape(expected[index])
         kept = region[data.draw(st.integers(0, len(region))) :]
         value = numbered(tuple(data.draw(st.sampled_from([1, n])) for n in kept), 1000 * step)
-        source, expected[index] = write_index(source, index, Values(value)), value
-        assert_holds(source, expected)
+        recipe, expected[index] = write_index(recipe, index, Values(value)), value
+        assert_holds(recipe, expected)
         index = data.draw(indices(shape))
-        assert_holds(read_index(source, index), np.asarray(expected[index]))
+        assert_holds(read_index(recipe, index), np.asarray(expected[index]))
 
 
 def test_a_written_value_takes_the_tensors_dtype_and_loses_leading_ones():
-    source = write_index(Constant((2, 2), "int64", 0), 0, 2.9)
-    source = write_index(source, np.int32(-1), Values(np.array([[[3.5, 4.5]]])))
-    assert_holds(source, np.array([[2, 2], [3, 4]]))
+    recipe = write_index(Constant((2, 2), "int64", 0), 0, 2.9)
+    recipe = write_index(recipe, np.int32(-1), Values(np.array([[[3.5, 4.5]]])))
+    assert_holds(recipe, np.array([[2, 2], [3, 4]]))
 
 
 def test_a_write_to_everything_forgets_the_old_draw():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hyperinit.core.errors import UsageError
-from hyperinit.core.stream import Normal, TruncatedNormal, Uniform, derive_key
+from hyperinit.core.random.stream import Normal, TruncatedNormal, Uniform, derive_key
 
 
 def test_keys_never_change():

@@ -111,12 +111,12 @@ def test_a_recorder_that_loses_a_write_is_silently_wrong(framework, monkeypatch)
 def test_shards_that_do_not_join_are_silently_wrong(framework, monkeypatch):
     from torch import nn
 
-    from hyperinit.core import initialize
+    from hyperinit.core.filling import jobs
 
     def first_rows(source, spans):
         return source.window(tuple(range(len(runs[0])) for runs in spans))
 
-    monkeypatch.setattr(initialize, "cut", first_rows)
+    monkeypatch.setattr(jobs, "cut", first_rows)
     result = compare(framework, Case("", lambda: nn.Linear(8, 8)))
     assert result.verdict == WRONG
     assert "do not join" in result.details[0]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from hyperinit.core.plan import ShardPlan
-from hyperinit.core.targets import find_targets
+from hyperinit.core.filling.targets import find_targets
+from hyperinit.core.layout.plans import ShardPlan
 from hyperinit.plugins import choice
 
 if TYPE_CHECKING:

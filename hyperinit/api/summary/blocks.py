@@ -8,7 +8,7 @@ import numpy as np
 
 from hyperinit.api.summary import shares
 from hyperinit.core.dtypes import Array
-from hyperinit.core.layout import Shard, TensorSpec
+from hyperinit.core.layout.specs import Shard, TensorSpec
 
 _MOST_BANDS = 12
 _LEADING_BANDS = 4  # of more than that, before the gap and the last band

@@ -13,11 +13,11 @@ import numpy as np
 from hyperinit.api.summary import folding, shares
 from hyperinit.api.summary.words import in_words
 from hyperinit.core.errors import RecipeError
-from hyperinit.core.layout import Mesh, TensorSpec
-from hyperinit.core.localize import localize
-from hyperinit.core.recipes import Unknown, Unwritten
-from hyperinit.core.sources import Source, reaching
-from hyperinit.core.targets import Target
+from hyperinit.core.filling.targets import Target
+from hyperinit.core.layout.specs import Mesh, TensorSpec
+from hyperinit.core.recipes.base import Recipe, reaching
+from hyperinit.core.recipes.kinds import Unknown, Unwritten
+from hyperinit.core.recipes.localize import localize
 
 Concern: TypeAlias = Literal["no recipe", "unwritten", "whole"]
 
@@ -94,19 +94,19 @@ def _row(target: Target, layout: Layout) -> Row:
         return row
     recipe = _as_filled(target, target.info.recipe)
     row.recipe = in_words(recipe)
-    sources = reaching(recipe) if layout.elements else []
-    whole = [each for source in sources if not source.portable for each in (source, *source.inputs)]
+    steps = reaching(recipe) if layout.elements else []
+    whole = [each for step in steps if not step.portable for each in (step, *step.inputs)]
     row.whole_bytes = max((math.prod(s.shape) * s.dtype.itemsize for s in whole), default=0)
-    if any(isinstance(source, Unknown) for source in sources):
+    if any(isinstance(step, Unknown) for step in steps):
         row.concerns.append("no recipe")
-    elif any(isinstance(source, Unwritten) for source in sources):
+    elif any(isinstance(step, Unwritten) for step in steps):
         row.concerns.append("unwritten")
     if whole:
         row.concerns.append("whole")
     return row
 
 
-def _as_filled(target: Target, recipe: Source) -> Source:
+def _as_filled(target: Target, recipe: Recipe) -> Recipe:
     """A recipe that was recorded with local shapes is filled with the global fans."""
     mesh = target.spec.mesh
     if not (target.local and mesh and recipe.shape == target.spec.local_shape(mesh.ranks[0])):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hyperinit.core.dtypes import Array
-from hyperinit.core.layout import Mesh, Replicate, Shard, TensorSpec
+from hyperinit.core.layout.specs import Mesh, Replicate, Shard, TensorSpec
 
 
 class Run(NamedTuple):

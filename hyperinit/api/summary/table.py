@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from hyperinit.api.summary import text
 from hyperinit.api.summary.overview import Concern, Overview, Row
 from hyperinit.api.summary.text import counted, size_text
-from hyperinit.core.layout import Mesh, Placement, Shard
+from hyperinit.core.layout.specs import Mesh, Placement, Shard
 
 NUMERIC = ("count", "size", "per rank")
 

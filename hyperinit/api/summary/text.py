@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
-from hyperinit.core.boxes import Shape
+from hyperinit.core.layout.boxes import Shape
 
 
 def printable(text: str) -> str:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 
-from hyperinit.core import boxes
-from hyperinit.core.boxes import Box, Shape
 from hyperinit.core.dtypes import is_floating
-from hyperinit.core.recipes import (
+from hyperinit.core.layout import boxes
+from hyperinit.core.layout.boxes import Box, Shape
+from hyperinit.core.recipes.base import Mosaic, Piece, Recipe, Reshape, View
+from hyperinit.core.recipes.kinds import (
     Cast,
     Constant,
     Draw,
@@ -19,7 +20,6 @@ from hyperinit.core.recipes import (
     Unwritten,
     Values,
 )
-from hyperinit.core.sources import Mosaic, Piece, Reshape, Source, View
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _DEPTH = 6  # A recipe is a graph, and written out in full it can be exponentially long.
@@ -27,21 +27,21 @@ _LISTED = 3  # the regions, or the inputs of a replay, that are written out
 _LENGTH = 120
 
 
-def in_words(recipe: Source) -> str:
+def in_words(recipe: Recipe) -> str:
     words = _words(recipe, _DEPTH)
     return words if len(words) <= _LENGTH else words[: _LENGTH - 3] + "..."
 
 
-def _words(source: Source, depth: int) -> str:
-    match source := _content(source):
+def _words(recipe: Recipe, depth: int) -> str:
+    match recipe := _content(recipe):
         case Constant():
-            number = _number(source)
+            number = _number(recipe)
             return {"0": "zeros", "1": "ones"}.get(number, f"constant({number})")
         case Draw(distribution=Sampler() as sampler):
             return sampler.name
         case Draw():
-            numbers = ", ".join(map(_rounded, dataclasses.astuple(source.distribution)))
-            return f"{str(source.distribution).partition('(')[0]}({numbers})"
+            numbers = ", ".join(map(_rounded, dataclasses.astuple(recipe.distribution)))
+            return f"{str(recipe.distribution).partition('(')[0]}({numbers})"
         case Values():
             return "known values"
         case Unwritten():
@@ -51,21 +51,21 @@ def _words(source: Source, depth: int) -> str:
         case _ if depth <= 0:
             return "..."
         case Pointwise():
-            return _operation(source, depth - 1)
+            return _operation(recipe, depth - 1)
         case Replay():  # Its inputs say less than those of a portable operation.
-            inputs = [_operand(each, depth - 2) for each in source.inputs[:_LISTED]]
-            inputs += ["..."] * (len(source.inputs) > _LISTED)
-            return f"{source.name}({', '.join(inputs)})" if inputs else source.name
+            inputs = [_operand(each, depth - 2) for each in recipe.inputs[:_LISTED]]
+            inputs += ["..."] * (len(recipe.inputs) > _LISTED)
+            return f"{recipe.name}({', '.join(inputs)})" if inputs else recipe.name
         case Mosaic():
-            return _regions(source, depth - 1)
+            return _regions(recipe, depth - 1)
         case View() | Reshape():
-            return f"view({_words(source.base, depth - 1)})"
-    return type(source).__name__.lower()
+            return f"view({_words(recipe.base, depth - 1)})"
+    return type(recipe).__name__.lower()
 
 
-def _content(source: Source) -> Source:
+def _content(recipe: Recipe) -> Recipe:
     """Look through casts, and through views unless they would make row numbers misleading."""
-    inner, moved = source, None
+    inner, moved = recipe, None
     while isinstance(inner, Cast | View | Reshape):
         if moved is None and not isinstance(inner, Cast):
             moved = inner
@@ -73,10 +73,10 @@ def _content(source: Source) -> Source:
     return moved if moved and _has_regions(inner, _DEPTH) else inner
 
 
-def _has_regions(source: Source, depth: int) -> bool:
-    if isinstance(source, Mosaic):
-        return len(source.inputs) > 1
-    return depth > 0 and any(_has_regions(each, depth - 1) for each in source.inputs[:_LISTED])
+def _has_regions(recipe: Recipe, depth: int) -> bool:
+    if isinstance(recipe, Mosaic):
+        return len(recipe.inputs) > 1
+    return depth > 0 and any(_has_regions(each, depth - 1) for each in recipe.inputs[:_LISTED])
 
 
 def _number(constant: Constant) -> str:
@@ -87,31 +87,31 @@ def _rounded(number: float) -> str:
     return f"{number:.0f}" if 1000 <= abs(number) < 1e7 else f"{number:.4g}"
 
 
-def _operand(source: Source, depth: int) -> str:
-    source = _content(source)
-    if isinstance(source, Constant):
-        return _number(source)
-    words = _words(source, depth)
-    return f"({words})" if isinstance(source, Mosaic) and " = " in words else words
+def _operand(recipe: Recipe, depth: int) -> str:
+    recipe = _content(recipe)
+    if isinstance(recipe, Constant):
+        return _number(recipe)
+    words = _words(recipe, depth)
+    return f"({words})" if isinstance(recipe, Mosaic) and " = " in words else words
 
 
-def _operation(source: Pointwise, depth: int) -> str:
-    first, operation = _content(source.inputs[0]), source.operation
+def _operation(recipe: Pointwise, depth: int) -> str:
+    first, operation = _content(recipe.inputs[0]), recipe.operation
     if operation == "min" and isinstance(first, Pointwise) and first.operation == "max":
-        operands = (*first.inputs, source.inputs[1])
+        operands = (*first.inputs, recipe.inputs[1])
         return f"clamp({', '.join(_operand(each, depth) for each in operands)})"
     if operation not in _SIGNS:
-        return f"{operation}({', '.join(_operand(each, depth) for each in source.inputs)})"
-    left, right = (_operand(each, depth) for each in source.inputs)
-    if _binding(first) < _binding(source):
+        return f"{operation}({', '.join(_operand(each, depth) for each in recipe.inputs)})"
+    left, right = (_operand(each, depth) for each in recipe.inputs)
+    if _binding(first) < _binding(recipe):
         left = f"({left})"
-    if _binding(_content(source.inputs[1])) <= _binding(source):
+    if _binding(_content(recipe.inputs[1])) <= _binding(recipe):
         right = f"({right})"
     return f"{left} {_SIGNS[operation]} {right}"
 
 
-def _binding(source: Source) -> int:
-    operation = source.operation if isinstance(source, Pointwise) else ""
+def _binding(recipe: Recipe) -> int:
+    operation = recipe.operation if isinstance(recipe, Pointwise) else ""
     return {"add": 0, "sub": 0, "mul": 1, "div": 1}.get(operation, 2)
 
 
@@ -120,23 +120,23 @@ def _regions(mosaic: Mosaic, depth: int) -> str:
     # Deep down, a look at each of many pieces would multiply.
     depth = depth if len(mosaic.pieces) <= _LISTED or depth == _DEPTH - 1 else 0
     described = [(piece, _shown(piece)) for piece in mosaic.pieces]
-    words = {source: _words(source, depth) for _, source in described}
+    words = {recipe: _words(recipe, depth) for _, recipe in described}
     volumes = Counter[str]()
-    for piece, source in described:
-        volumes[words[source]] += boxes.volume(piece.box)
+    for piece, recipe in described:
+        volumes[words[recipe]] += boxes.volume(piece.box)
     background = max(volumes, key=volumes.__getitem__, default="empty")
-    others = [(piece, source) for piece, source in described if words[source] != background]
+    others = [(piece, recipe) for piece, recipe in described if words[recipe] != background]
     phrases = [
-        f"{_region(piece.box, mosaic.shape)} = {_operand(source, depth)}"
-        for piece, source in others[:_LISTED]
+        f"{_region(piece.box, mosaic.shape)} = {_operand(recipe, depth)}"
+        for piece, recipe in others[:_LISTED]
     ]
     if len(others) > _LISTED:
         phrases[-1] = f"and {len(others) - _LISTED + 1} more regions"
     return ", ".join([background, *phrases])
 
 
-def _shown(piece: Piece) -> Source:
-    return _content(piece.source.window(piece.inner))
+def _shown(piece: Piece) -> Recipe:
+    return _content(piece.recipe.window(piece.inner))
 
 
 def _region(box: Box, shape: Shape) -> str:

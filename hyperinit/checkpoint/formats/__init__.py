@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
-    from hyperinit.checkpoint.format import CheckpointFormat
+    from hyperinit.checkpoint.formats.interface import CheckpointFormat
 
 
 # The same marker as `hyperinit.hookimpl`, which this layer cannot import.

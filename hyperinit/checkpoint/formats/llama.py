@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from hyperinit.checkpoint.damage import parsing, read_json, refuse_stand_in
-from hyperinit.checkpoint.format import CheckpointFormat
+from hyperinit.checkpoint.finding.indexes import require_all
+from hyperinit.checkpoint.formats.interface import CheckpointFormat
 from hyperinit.checkpoint.formats.torch_save import TorchSave
-from hyperinit.checkpoint.indexes import require_all
-from hyperinit.checkpoint.nesting import Keys
-from hyperinit.checkpoint.parts import Parts
-from hyperinit.checkpoint.paths import CheckpointPath
-from hyperinit.checkpoint.stored import StoredTensor
+from hyperinit.checkpoint.io.damage import parsing, read_json, refuse_stand_in
+from hyperinit.checkpoint.io.paths import CheckpointPath
+from hyperinit.checkpoint.stored.nesting import Keys
+from hyperinit.checkpoint.stored.tensor_parallel import Parts
+from hyperinit.checkpoint.stored.tensors import StoredTensor
 from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, listing
 
 

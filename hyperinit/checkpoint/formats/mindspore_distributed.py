@@ -7,18 +7,18 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from hyperinit.checkpoint.chunks import assemble
-from hyperinit.checkpoint.damage import damaged, parsing, refuse_stand_in
-from hyperinit.checkpoint.format import CheckpointFormat
+from hyperinit.checkpoint.finding.indexes import require_all
+from hyperinit.checkpoint.formats.interface import CheckpointFormat
 from hyperinit.checkpoint.formats.mindspore_save import MindSporeSave
 from hyperinit.checkpoint.formats.mindspore_strategy import Split, is_strategy, read_strategy
 from hyperinit.checkpoint.formats.safetensors import Safetensors
-from hyperinit.checkpoint.indexes import require_all
-from hyperinit.checkpoint.paths import CheckpointPath
-from hyperinit.checkpoint.ranges import Unreadable, files_of
-from hyperinit.checkpoint.stored import StoredTensor, sizes, source_of
+from hyperinit.checkpoint.io.damage import damaged, parsing, refuse_stand_in
+from hyperinit.checkpoint.io.paths import CheckpointPath
+from hyperinit.checkpoint.io.ranges import Unreadable, files_of
+from hyperinit.checkpoint.stored.chunks import assemble
+from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of, sizes
 from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, listing, warn
-from hyperinit.core.sources import Source
+from hyperinit.core.recipes.base import Recipe
 
 _RANK = re.compile(r"rank_(\d{1,9})")
 _STEP = re.compile(r"-(\d+)_(\d+)\.\w+$")  # the epoch and step that ModelCheckpoint appends
@@ -42,10 +42,10 @@ class MindSporeDistributed(CheckpointFormat):
                 "model, give the path of one rank's file."
             )
         require_all(path, ranks, max(ranks[-1] + 1, needed))
-        holders: dict[str, dict[int, Source]] = defaultdict(dict)
+        holders: dict[str, dict[int, Recipe]] = defaultdict(dict)
         for rank, file in enumerate(_latest_files(folders)):
             for name, tensor in _read_rank(file).items():
-                holders[name][rank] = source_of(tensor)
+                holders[name][rank] = recipe_of(tensor)
         return {
             name: StoredTensor(_joined(path, name, slices, splits.get(name)), "mindspore")
             for name, slices in holders.items()
@@ -115,8 +115,8 @@ def _read_rank(file: CheckpointPath) -> dict[str, StoredTensor]:
 
 
 def _joined(
-    folder: CheckpointPath, name: str, slices: Mapping[int, Source], split: Split | None
-) -> Source:
+    folder: CheckpointPath, name: str, slices: Mapping[int, Recipe], split: Split | None
+) -> Recipe:
     first_rank, first = next(iter(slices.items()))
     if split is None or isinstance(first, Unreadable):
         return first
@@ -128,11 +128,11 @@ def _joined(
         advice = "Merge it with mindspore.merge_sliced_parameter."
         return Unreadable(files_of(first)[0], shape, "slices of a manual or field split", advice)
     stage_size = math.prod(split.mesh)
-    chunks: dict[tuple[int, ...], Source] = {}
-    for rank, source in slices.items():
+    chunks: dict[tuple[int, ...], Recipe] = {}
+    for rank, recipe in slices.items():
         if rank // stage_size == first_rank // stage_size:
-            if (source.shape, source.dtype) != (local, first.dtype):
+            if (recipe.shape, recipe.dtype) != (local, first.dtype):
                 raise damaged(folder, f"rank_{rank} and rank_{first_rank} disagree about {name!r}")
             corner = tuple(i * n for i, n in zip(split.position(rank, ndim), local, strict=True))
-            chunks.setdefault(corner, source)
+            chunks.setdefault(corner, recipe)
     return assemble(folder, name, shape, first.dtype, list(chunks.items()))

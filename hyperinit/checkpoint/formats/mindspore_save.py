@@ -9,22 +9,22 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hyperinit.checkpoint.chunks import assemble
-from hyperinit.checkpoint.damage import damaged
-from hyperinit.checkpoint.format import CheckpointFormat
-from hyperinit.checkpoint.paths import CheckpointPath, cut_off
-from hyperinit.checkpoint.protobuf import MessageReader
-from hyperinit.checkpoint.ranges import quantised
-from hyperinit.checkpoint.stored import (
+from hyperinit.checkpoint.formats.interface import CheckpointFormat
+from hyperinit.checkpoint.formats.protobuf import MessageReader
+from hyperinit.checkpoint.io.damage import damaged
+from hyperinit.checkpoint.io.paths import CheckpointPath, cut_off
+from hyperinit.checkpoint.io.ranges import quantised
+from hyperinit.checkpoint.stored.chunks import assemble
+from hyperinit.checkpoint.stored.tensors import (
     StoredTensor,
     known_dtype,
+    recipe_of,
     sizes,
-    source_of,
     stored_at,
 )
-from hyperinit.core import boxes
-from hyperinit.core.boxes import Shape
-from hyperinit.core.sources import Source
+from hyperinit.core.layout import boxes
+from hyperinit.core.layout.boxes import Shape
+from hyperinit.core.recipes.base import Recipe
 
 # The checksum covers the whole file, which no rank should have to read if it is large.
 MAX_CHECKED_BYTES = 64 << 20
@@ -57,7 +57,7 @@ class MindSporeSave(CheckpointFormat):
         for name, records in itertools.groupby(_records(path), lambda record: record.name):
             if name in tensors:
                 raise damaged(path, f"it holds {name!r} twice")
-            tensors[name] = StoredTensor(_source(path, list(records)), "mindspore")
+            tensors[name] = StoredTensor(_recipe(path, list(records)), "mindspore")
         return tensors
 
 
@@ -94,7 +94,7 @@ def _records(file: CheckpointPath) -> Iterator[_Record]:
             yield record
 
 
-def _source(file: CheckpointPath, records: Sequence[_Record]) -> Source:
+def _recipe(file: CheckpointPath, records: Sequence[_Record]) -> Recipe:
     """A tensor over 512 MiB comes in several records, cut at any element."""
     name, shape, kind, _ = records[0]
     size = sum(len(record.content) for record in records)
@@ -107,13 +107,13 @@ def _source(file: CheckpointPath, records: Sequence[_Record]) -> Source:
     ):
         raise damaged(file, f"it is cut off or repeats itself: {name!r} {shape} has {size} bytes")
     if len(records) == 1 or not size:
-        return source_of(stored_at(file, records[0].content.start, shape, dtype))
+        return recipe_of(stored_at(file, records[0].content.start, shape, dtype))
     chunks, done = [], 0
     for record in records:
         offset, count = record.content.start, len(record.content) // dtype.itemsize
         for box in boxes.of_run(shape, done, done + count):
             chunk = stored_at(file, offset, boxes.shape_of(box), dtype)
-            chunks.append((tuple(span.start for span in box), source_of(chunk)))
+            chunks.append((tuple(span.start for span in box), recipe_of(chunk)))
             offset += boxes.volume(box) * dtype.itemsize
         done += count
     return assemble(file, name, shape, dtype, chunks)

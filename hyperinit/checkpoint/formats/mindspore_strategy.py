@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hyperinit.checkpoint.damage import read_json
-from hyperinit.checkpoint.indexes import is_index
-from hyperinit.checkpoint.paths import CheckpointPath
-from hyperinit.checkpoint.protobuf import Field, MessageReader
-from hyperinit.checkpoint.stored import sizes
-from hyperinit.core.boxes import Shape
+from hyperinit.checkpoint.finding.indexes import is_index
+from hyperinit.checkpoint.formats.protobuf import Field, MessageReader
+from hyperinit.checkpoint.io.damage import read_json
+from hyperinit.checkpoint.io.paths import CheckpointPath
+from hyperinit.checkpoint.stored.tensors import sizes
+from hyperinit.core.layout.boxes import Shape
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,19 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hyperinit.checkpoint.chunks import assemble
-from hyperinit.checkpoint.damage import damaged, parsing, refuse_stand_in
-from hyperinit.checkpoint.format import CheckpointFormat
+from hyperinit.checkpoint.formats.interface import CheckpointFormat
 from hyperinit.checkpoint.formats.paddle_save import PaddleSave
+from hyperinit.checkpoint.formats.pickles import PickleReader, starts_a_pickle
 from hyperinit.checkpoint.formats.safetensors import Safetensors
-from hyperinit.checkpoint.nesting import Keys, dotted, keys_of
-from hyperinit.checkpoint.paths import CheckpointPath, stream
-from hyperinit.checkpoint.pickles import PickleReader, starts_a_pickle
-from hyperinit.checkpoint.ranges import FileRange
-from hyperinit.checkpoint.stored import StoredTensor, known_dtype, sizes, source_of
-from hyperinit.core.boxes import Shape
+from hyperinit.checkpoint.io.damage import damaged, parsing, refuse_stand_in
+from hyperinit.checkpoint.io.paths import CheckpointPath, stream
+from hyperinit.checkpoint.io.ranges import FileRange
+from hyperinit.checkpoint.stored.chunks import assemble
+from hyperinit.checkpoint.stored.nesting import Keys, dotted, keys_of
+from hyperinit.checkpoint.stored.tensors import StoredTensor, known_dtype, recipe_of, sizes
 from hyperinit.core.errors import CheckpointError
-from hyperinit.core.sources import Source
+from hyperinit.core.layout.boxes import Shape
+from hyperinit.core.recipes.base import Recipe
 
 
 class _Place(NamedTuple):
@@ -70,7 +70,7 @@ class _Chunks:
         }
         self._held: dict[str, dict[str, StoredTensor]] = {}
 
-    def joined(self, name: str, listed: Sequence[Mapping[str, Any]]) -> Source:
+    def joined(self, name: str, listed: Sequence[Mapping[str, Any]]) -> Recipe:
         file = self._metadata
         # Each rank lists its chunk, so replicas appear several times.
         described = {(self._place(each), sizes(file, each["local_shape"])): each for each in listed}
@@ -78,13 +78,13 @@ class _Chunks:
             ends = (map(sum, zip(place.corner, local, strict=True)) for place, local in described)
             shape = [max(each) for each in zip(*ends, strict=True)]
         shape = sizes(file, shape)
-        runs: dict[tuple[Shape, Shape], list[tuple[Shape, Source]]] = defaultdict(list)
+        runs: dict[tuple[Shape, Shape], list[tuple[Shape, Recipe]]] = defaultdict(list)
         for (place, local), each in described.items():
             if math.prod(local) or not math.prod(shape):
                 start = (0,) * len(local) if place.run is None else place.run[:1]
-                source = self._source(name, place, local, str(each.get("dtype")))
-                runs[place.corner, local].append((start, source))
-        dtype, *others = {source.dtype for each in runs.values() for _, source in each}
+                recipe = self._recipe(name, place, local, str(each.get("dtype")))
+                runs[place.corner, local].append((start, recipe))
+        dtype, *others = {recipe.dtype for each in runs.values() for _, recipe in each}
         if others:
             raise damaged(file, f"the chunks of {name!r} differ in dtype")
         chunks = []
@@ -98,7 +98,7 @@ class _Chunks:
         corner = sizes(self._metadata, state["global_offset"])
         return _Place(corner, None if run is None else sizes(self._metadata, run, bounded=False))
 
-    def _source(self, name: str, place: _Place, local: Shape, kind: str) -> Source:
+    def _recipe(self, name: str, place: _Place, local: Shape, kind: str) -> Recipe:
         if (name, place) not in self._homes:
             raise damaged(self._metadata, f"the chunk of {name!r} at {place.corner} has no file")
         file = self._metadata.parent / self._homes[name, place]
@@ -112,12 +112,12 @@ class _Chunks:
                 "damaged, or from a later save: Paddle keeps the old metadata when it saves into "
                 "the same folder. Copy it again, or save into an empty folder."
             )
-        source = source_of(tensor)
+        recipe = recipe_of(tensor)
         # NumPy has no float8, so Paddle pickles its bits as int8, and only the metadata tells.
         dtype = known_dtype(kind) if kind.startswith("float8") else None
-        if dtype is not None and isinstance(source, FileRange) and source.dtype.itemsize == 1:
-            return FileRange(source.file, source.offset, source.shape, dtype, source.strides)
-        return source
+        if dtype is not None and isinstance(recipe, FileRange) and recipe.dtype.itemsize == 1:
+            return FileRange(recipe.file, recipe.offset, recipe.shape, dtype, recipe.strides)
+        return recipe
 
 
 def _read_rank(file: CheckpointPath) -> dict[str, StoredTensor]:

@@ -9,17 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from hyperinit.checkpoint.damage import damaged, parsing
-from hyperinit.checkpoint.format import CheckpointFormat
-from hyperinit.checkpoint.nesting import Keys, flatten
-from hyperinit.checkpoint.paths import CheckpointPath, stream
-from hyperinit.checkpoint.pickles import Instance, Payload, PickleReader, maker_of, starts_a_pickle
-from hyperinit.checkpoint.ranges import InFile, Unreadable
-from hyperinit.checkpoint.stored import StoredTensor, concat, sizes, source_of, stored_at
-from hyperinit.core import boxes, kernel
-from hyperinit.core.boxes import Box, Shape
+from hyperinit.checkpoint.formats.interface import CheckpointFormat
+from hyperinit.checkpoint.formats.pickles import (
+    Instance,
+    Payload,
+    PickleReader,
+    maker_of,
+    starts_a_pickle,
+)
+from hyperinit.checkpoint.io.damage import damaged, parsing
+from hyperinit.checkpoint.io.paths import CheckpointPath, stream
+from hyperinit.checkpoint.io.ranges import InFile, Unreadable
+from hyperinit.checkpoint.stored.nesting import Keys, flatten
+from hyperinit.checkpoint.stored.tensors import StoredTensor, concat, recipe_of, sizes, stored_at
 from hyperinit.core.dtypes import BFLOAT16, Array, DType
-from hyperinit.core.sources import Context, Source
+from hyperinit.core.layout import boxes
+from hyperinit.core.layout.boxes import Box, Shape
+from hyperinit.core.random import kernel
+from hyperinit.core.recipes.base import Context, Recipe
 
 _NAME_TABLE = "StructuredToParameterName@@"
 _SLICE_TABLE = "UnpackBigParamInfor@@"
@@ -40,8 +47,8 @@ class PaddleSave(CheckpointFormat):
         def tensor_of(value: object) -> StoredTensor | None:
             array = _unwrapped(value)
             saved_by = "paddle" if marked or array is not value else None
-            source = _array_source(array, path, saved_by)
-            return None if source is None else StoredTensor(source, saved_by)
+            recipe = _array_source(array, path, saved_by)
+            return None if recipe is None else StoredTensor(recipe, saved_by)
 
         slices = table.pop(_SLICE_TABLE, {})
         tensors = flatten(tree, path, tensor_of)
@@ -51,7 +58,7 @@ class PaddleSave(CheckpointFormat):
             shape = sizes(path, entry["OriginShape"])
             if flat.shape != (math.prod(shape),) or flat.shape[0] > path.size:
                 raise damaged(path, f"the slices of {name!r} do not add up to {shape}")
-            tensors[(str(name),)] = StoredTensor(source_of(flat).reshape(shape), "paddle")
+            tensors[(str(name),)] = StoredTensor(recipe_of(flat).reshape(shape), "paddle")
         return tensors
 
 
@@ -65,7 +72,7 @@ def _unwrapped(value: Any) -> Any:
     return value
 
 
-def _array_source(value: Any, file: CheckpointPath, saved_by: str | None) -> Source | None:
+def _array_source(value: Any, file: CheckpointPath, saved_by: str | None) -> Recipe | None:
     maker = maker_of(value, "numpy")
     if maker == "_reconstruct" and value.args[0].name == "ndarray":
         shape, described, fortran, data = value.state[-4:]
@@ -81,16 +88,16 @@ def _array_source(value: Any, file: CheckpointPath, saved_by: str | None) -> Sou
     if described.state[1] == ">":
         return Unreadable(file, shape, f"big-endian {code}", "Save it again on this machine.")
     dtype = BFLOAT16 if saved_by and code == "u2" else np.dtype(code)  # as Paddle spells it
-    source = _row_major_source(data, file, shape[::-1] if fortran else shape, dtype)
-    return source.transpose(range(len(shape))[::-1]) if fortran else source
+    recipe = _row_major_source(data, file, shape[::-1] if fortran else shape, dtype)
+    return recipe.transpose(range(len(shape))[::-1]) if fortran else recipe
 
 
-def _row_major_source(data: Any, file: CheckpointPath, shape: Shape, dtype: DType) -> Source:
+def _row_major_source(data: Any, file: CheckpointPath, shape: Shape, dtype: DType) -> Recipe:
     size = math.prod(shape) * dtype.itemsize
     if isinstance(data, Payload) and data.size == size:
-        return source_of(stored_at(file, data.offset, shape, dtype))
+        return recipe_of(stored_at(file, data.offset, shape, dtype))
     if not size:
-        return source_of(stored_at(file, 0, shape, dtype))
+        return recipe_of(stored_at(file, 0, shape, dtype))
     if isinstance(data, str):  # from Python 2
         data = data.encode("utf-8", "surrogateescape").decode("latin-1") if size < 256 else None
     elif isinstance(data, Instance) and maker_of(data, "_codecs") == "encode":

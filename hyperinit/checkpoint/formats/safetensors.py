@@ -6,11 +6,11 @@ import json
 import math
 from typing import Any
 
-from hyperinit.checkpoint.damage import damaged, read_json
-from hyperinit.checkpoint.format import CheckpointFormat
-from hyperinit.checkpoint.paths import CheckpointPath
-from hyperinit.checkpoint.ranges import quantised
-from hyperinit.checkpoint.stored import StoredTensor, sizes, stored_at
+from hyperinit.checkpoint.formats.interface import CheckpointFormat
+from hyperinit.checkpoint.io.damage import damaged, read_json
+from hyperinit.checkpoint.io.paths import CheckpointPath
+from hyperinit.checkpoint.io.ranges import quantised
+from hyperinit.checkpoint.stored.tensors import StoredTensor, sizes, stored_at
 from hyperinit.core.errors import CheckpointError
 
 SAVED_BY_KEY = "hyperinit.saved_by"

@@ -10,25 +10,25 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
-from hyperinit.checkpoint.chunks import assemble
-from hyperinit.checkpoint.damage import damaged, parsing, refuse_stand_in
-from hyperinit.checkpoint.format import CheckpointFormat
+from hyperinit.checkpoint.formats.interface import CheckpointFormat
+from hyperinit.checkpoint.formats.pickles import PickleReader, maker_of, starts_a_pickle
 from hyperinit.checkpoint.formats.safetensors import Safetensors
 from hyperinit.checkpoint.formats.torch_save import read_archive, tensor_of
-from hyperinit.checkpoint.nesting import Keys, keys_of
-from hyperinit.checkpoint.paths import CheckpointPath, stream
-from hyperinit.checkpoint.pickles import PickleReader, maker_of, starts_a_pickle
-from hyperinit.checkpoint.ranges import Lazy, Unreadable, quantised
-from hyperinit.checkpoint.stored import (
+from hyperinit.checkpoint.io.damage import damaged, parsing, refuse_stand_in
+from hyperinit.checkpoint.io.paths import CheckpointPath, stream
+from hyperinit.checkpoint.io.ranges import Lazy, Unreadable, quantised
+from hyperinit.checkpoint.stored.chunks import assemble
+from hyperinit.checkpoint.stored.nesting import Keys, keys_of
+from hyperinit.checkpoint.stored.tensors import (
     StoredTensor,
     known_dtype,
+    recipe_of,
     sizes,
-    source_of,
 )
-from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import DType
 from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError
-from hyperinit.core.sources import Source
+from hyperinit.core.layout.boxes import Shape
+from hyperinit.core.recipes.base import Recipe
 
 _RANK = re.compile(r"__(\d{1,9})[._]")
 
@@ -68,7 +68,7 @@ class TorchDistributed(CheckpointFormat):
                 _add_metadata(file, tensors)
         _check_spans([chunk for tensor in tensors.values() for chunk in tensor.chunks], files[0])
         return {
-            tensor.keys: StoredTensor(_source(files[0], name, tensor), "torch")
+            tensor.keys: StoredTensor(_recipe(files[0], name, tensor), "torch")
             for name, tensor in tensors.items()
         }
 
@@ -153,7 +153,7 @@ def _check_spans(chunks: list[_Chunk], metadata: CheckpointPath) -> None:
             file._require(0, spans[-1].stop)
 
 
-def _source(metadata: CheckpointPath, name: str, tensor: _Tensor) -> Source:
+def _recipe(metadata: CheckpointPath, name: str, tensor: _Tensor) -> Recipe:
     if (dtype := known_dtype(tensor.dtype)) is None:
         return quantised(metadata, tensor.shape, tensor.dtype)
     if any(chunk.transformed for chunk in tensor.chunks):
@@ -168,10 +168,10 @@ def _source(metadata: CheckpointPath, name: str, tensor: _Tensor) -> Source:
     return assemble(metadata, name, tensor.shape, dtype, chunks)
 
 
-def _read_chunk(name: str, chunk: _Chunk, dtype: DType) -> Source:
+def _read_chunk(name: str, chunk: _Chunk, dtype: DType) -> Recipe:
     with parsing(chunk.file, "chunks that torch.save wrote"):
         tree, storages = read_archive(chunk.file, chunk.span)
         found = tensor_of(tree, chunk.file, storages)
     if found is None or (found.shape, found.dtype) != (chunk.shape, dtype):
         raise damaged(chunk.file, f"its chunk of {name!r} is not the one that the metadata lists")
-    return source_of(found)
+    return recipe_of(found)

@@ -15,11 +15,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from hyperinit.checkpoint.damage import damaged
-from hyperinit.checkpoint.format import CheckpointFormat
-from hyperinit.checkpoint.nesting import Keys, flatten
-from hyperinit.checkpoint.paths import CheckpointPath, cut_off, stream
-from hyperinit.checkpoint.pickles import (
+from hyperinit.checkpoint.formats.interface import CheckpointFormat
+from hyperinit.checkpoint.formats.pickles import (
     PERSISTENT,
     Global,
     Instance,
@@ -27,8 +24,11 @@ from hyperinit.checkpoint.pickles import (
     maker_of,
     starts_a_pickle,
 )
-from hyperinit.checkpoint.ranges import REMOTE_THREADS, Unreadable, extent, quantised
-from hyperinit.checkpoint.stored import StoredTensor, known_dtype, sizes, stored_at
+from hyperinit.checkpoint.io.damage import damaged
+from hyperinit.checkpoint.io.paths import CheckpointPath, cut_off, stream
+from hyperinit.checkpoint.io.ranges import REMOTE_THREADS, Unreadable, extent, quantised
+from hyperinit.checkpoint.stored.nesting import Keys, flatten
+from hyperinit.checkpoint.stored.tensors import StoredTensor, known_dtype, sizes, stored_at
 from hyperinit.core.errors import CheckpointError
 
 _OLD_MAGIC = pickle.LONG1 + b"\x0a" + 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
@@ -144,13 +144,13 @@ def _read_each(file: CheckpointPath, offsets: Sequence[int], size: int) -> list[
 
 def _read_old(file: CheckpointPath) -> tuple[Any, dict[str, range]]:
     """Five pickles, and then each storage after its number of elements."""
-    source = stream(file)
-    reader = PickleReader(file, source)
+    recipe = stream(file)
+    reader = PickleReader(file, recipe)
     _magic, _version, system, tree, keys = (reader.read() for _ in range(5))
     if not system["little_endian"]:
         raise _big_endian(file)
     described = {each[2]: each for each in reader.persistent_ids if each[0] == "storage"}
-    places, counts, position = {}, {}, source.tell()
+    places, counts, position = {}, {}, recipe.tell()
     for key in keys:
         [counts[position]] = sizes(file, [described[key][4]])
         size = counts[position] * _element_of(described[key][1])[1]

@@ -6,18 +6,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hyperinit.checkpoint.ranges import FileRange
-from hyperinit.core import boxes, kernel
-from hyperinit.core.boxes import Box, Shape
+from hyperinit.checkpoint.io.ranges import FileRange
 from hyperinit.core.dtypes import FLOAT32, Array, DType, is_floating
-from hyperinit.core.joining import Spans, joined
-from hyperinit.core.sources import SCRATCH, Context, Elementwise, Mosaic, Piece, Source, View
+from hyperinit.core.layout import boxes
+from hyperinit.core.layout.boxes import Box, Shape
+from hyperinit.core.random import kernel
+from hyperinit.core.recipes.base import SCRATCH, Context, Elementwise, Mosaic, Piece, Recipe, View
+from hyperinit.core.recipes.joining import Spans, joined
 
 _COMPARED_AT_ONCE = 1 << 20  # elements
 _SAMPLED_ROWS, _SAMPLED_LENGTH = 8, 4096
 
 
-def overlaid(shard: Source, stored: Source, spans: Spans) -> Source:
+def overlaid(shard: Recipe, stored: Recipe, spans: Spans) -> Recipe:
     """A rank's shard, with whatever a stored tensor of another size has for its ``spans``."""
     for box, place in joined(spans):
         if (common := boxes.intersect(box, boxes.whole(stored.shape))) is not None:
@@ -37,7 +38,7 @@ def add(base: Array, difference: Array, out: Array) -> None:
 class Sum(Elementwise):
     """Weights and a difference of the same shape, added."""
 
-    def __init__(self, base: Source, difference: Source) -> None:
+    def __init__(self, base: Recipe, difference: Recipe) -> None:
         super().__init__(base.shape, base.dtype, base, difference)
 
     def fill(self, box: Box, out: Array, context: Context) -> None:
@@ -52,7 +53,7 @@ class Sum(Elementwise):
 class HeldPart(Mosaic):
     """A distributed tensor, of which this process has only the given spans."""
 
-    def __init__(self, shape: Sequence[int], local: Source, spans: Spans) -> None:
+    def __init__(self, shape: Sequence[int], local: Recipe, spans: Spans) -> None:
         pieces = [Piece(box, local, place) for box, place in joined(spans)]
         super().__init__(tuple(shape), local.dtype, pieces)
         self.spans = spans
@@ -72,7 +73,7 @@ def sample_of(shape: Shape) -> Spans:
     return [[range(row, row + 1) for row in rows], *([span] for span in start)]
 
 
-def same_values(first: Source, second: Source, reads: list[int]) -> bool:
+def same_values(first: Recipe, second: Recipe, reads: list[int]) -> bool:
     """Compare bit for bit, a slab at a time. Of two dtypes, the narrower one counts."""
     if first.shape != second.shape:
         return False
@@ -87,11 +88,11 @@ def same_values(first: Source, second: Source, reads: list[int]) -> bool:
     )
 
 
-def _whereabouts(source: Source) -> object:
-    if isinstance(source, FileRange):
-        return str(source.file), source.offset, source.strides, source.dtype
-    if isinstance(source, Mosaic):
-        return [(piece.box, _whereabouts(piece.source), piece.inner) for piece in source.pieces]
-    if isinstance(source, View):
-        return _whereabouts(source.base), source.axes
-    return source
+def _whereabouts(recipe: Recipe) -> object:
+    if isinstance(recipe, FileRange):
+        return str(recipe.file), recipe.offset, recipe.strides, recipe.dtype
+    if isinstance(recipe, Mosaic):
+        return [(piece.box, _whereabouts(piece.recipe), piece.inner) for piece in recipe.pieces]
+    if isinstance(recipe, View):
+        return _whereabouts(recipe.base), recipe.axes
+    return recipe

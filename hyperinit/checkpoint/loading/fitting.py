@@ -6,17 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from hyperinit.checkpoint.io.ranges import unreadable_in
 from hyperinit.checkpoint.loading import casting
 from hyperinit.checkpoint.loading.combining import HeldPart, same_values, sample_of
+from hyperinit.checkpoint.loading.conventions import Conventions, convention, translated
 from hyperinit.checkpoint.loading.names import Copy
-from hyperinit.checkpoint.parts import Parts, join_all, split_dims
-from hyperinit.checkpoint.ranges import unreadable_in
-from hyperinit.checkpoint.stored import StoredTensor, saver_of, source_of
-from hyperinit.core.conventions import Conventions, convention, translated
-from hyperinit.core.joining import Spans, cut
-from hyperinit.core.recipes import Unknown
-from hyperinit.core.sources import Context, Source
-from hyperinit.core.targets import Target
+from hyperinit.checkpoint.stored.tensor_parallel import Parts, join_all, split_dims
+from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of, saver_of
+from hyperinit.core.filling.targets import Target
+from hyperinit.core.recipes.base import Context, Recipe
+from hyperinit.core.recipes.joining import Spans, cut
+from hyperinit.core.recipes.kinds import Unknown
 
 Entry: TypeAlias = StoredTensor | Parts
 
@@ -46,28 +46,28 @@ class Fitter:
         )
         self._dims: dict[Parts, int | None] = {}
 
-    def fitted(self, target: Target, copy: Copy) -> Source:
+    def fitted(self, target: Target, copy: Copy) -> Recipe:
         """The whole stored tensor in the model's orientation. Its shape may not be the model's."""
         entry = self.entries[copy.key]
         for stored in entry.tensors if isinstance(entry, Parts) else [entry]:
-            self._check_values(target, copy.key, source_of(stored))
+            self._check_values(target, copy.key, recipe_of(stored))
         whole = self._joined(target, copy, entry) if isinstance(entry, Parts) else entry
-        source = self._oriented(target, copy, whole)
-        if isinstance(held := source_of(whole), HeldPart) and not (
-            source is held and held.shape == target.spec.shape and held.covers(target.spans)
+        recipe = self._oriented(target, copy, whole)
+        if isinstance(held := recipe_of(whole), HeldPart) and not (
+            recipe is held and held.shape == target.spec.shape and held.covers(target.spans)
         ):
             raise Misfit(
                 f"{copy.key!r} is a distributed tensor, and this process lacks parts of it that "
                 f"{target.info.name!r} needs. Gather it first, or save it and load the files."
             )
-        return source
+        return recipe
 
-    def check_ties(self, target: Target, sources: Mapping[str, Source]) -> None:
+    def check_ties(self, target: Target, recipes: Mapping[str, Recipe]) -> None:
         """A rank compares its own part, and a sample that lets the others come to its verdict."""
-        (first_key, first), *others = sources.items()
+        (first_key, first), *others = recipes.items()
         if first.shape != target.spec.shape or first.shape == target.local_shape:
             parts: list[Spans] = [[[range(size)] for size in first.shape]]
-        elif any(isinstance(source, HeldPart) for source in sources.values()):
+        elif any(isinstance(recipe, HeldPart) for recipe in recipes.values()):
             parts = [target.spans]
         else:
             parts = [sample_of(first.shape), target.spans]
@@ -84,13 +84,13 @@ class Fitter:
         """For tensors that each of several tensor-parallel files holds whole."""
         join_all(self._dims, Context(reads=self.reads))
 
-    def _check_values(self, target: Target, key: str, source: Source) -> None:
-        if cause := source if isinstance(source, Unknown) else unreadable_in(source):
+    def _check_values(self, target: Target, key: str, recipe: Recipe) -> None:
+        if cause := recipe if isinstance(recipe, Unknown) else unreadable_in(recipe):
             raise Misfit(f"{key!r} {cause.reason}")
         info = target.info
         is_weight = info.kind == "parameter" or "weight" in info.name.rpartition(".")[2]
         scale = casting.scale_of(key, self._scales)
-        if why := casting.refusal(source.dtype, info.spec.dtype, is_weight=is_weight, scale=scale):
+        if why := casting.refusal(recipe.dtype, info.spec.dtype, is_weight=is_weight, scale=scale):
             raise Misfit(f"{key!r} {why}")
 
     def _joined(self, target: Target, copy: Copy, parts: Parts) -> StoredTensor:
@@ -102,7 +102,7 @@ class Fitter:
             if self._oriented(target, copy, parts.join(dim)).shape == target.spec.shape
         ]
         known = self._known_dims.get(parts)
-        first, last = source_of(parts.tensors[0]), source_of(parts.tensors[-1])
+        first, last = recipe_of(parts.tensors[0]), recipe_of(parts.tensors[-1])
         # Slices are no copies, even if the model is as small as one of them.
         if fits == [None] and known is not None and not same_values(first, last, self.reads):
             fits = []
@@ -115,8 +115,8 @@ class Fitter:
         self._dims[parts] = fits[0] if fits else known
         return parts.join(self._dims[parts])
 
-    def _oriented(self, target: Target, copy: Copy, stored: StoredTensor) -> Source:
-        source, shape = source_of(stored), target.spec.shape
+    def _oriented(self, target: Target, copy: Copy, stored: StoredTensor) -> Recipe:
+        recipe, shape = recipe_of(stored), target.spec.shape
         table = self.conventions_of(stored)
         own = convention(self.own, copy.role)
         saved = own if table is None else convention(table, copy.role)
@@ -133,6 +133,6 @@ class Fitter:
                     f"{copy.key!r} was tied to {target.info.name!r}, but whether it is stored "
                     "transposed is not known. Add it to the checkpoint under the second name."
                 )
-            if source.shape == shape:
-                return source
-        return translated(source, saved, own, len(shape))
+            if recipe.shape == shape:
+                return recipe
+        return translated(recipe, saved, own, len(shape))

@@ -6,20 +6,20 @@ import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from hyperinit.checkpoint.io.mapping import Mapper
+from hyperinit.checkpoint.io.ranges import REMOTE_THREADS, is_remote, read_headers
 from hyperinit.checkpoint.loading.combining import Sum, overlaid
 from hyperinit.checkpoint.loading.planning import LoadPlan, is_counter, lacks_recipe, names_of
-from hyperinit.checkpoint.mapping import Mapper
-from hyperinit.checkpoint.ranges import REMOTE_THREADS, is_remote, read_headers
-from hyperinit.core.backend import Backend
 from hyperinit.core.devices import is_among
 from hyperinit.core.errors import CheckpointError, UsageError, listing, warn
-from hyperinit.core.fill import Job, fill, install
-from hyperinit.core.initialize import following_jobs, needs_seed, recipe_jobs
-from hyperinit.core.joining import cut
-from hyperinit.core.recipes import Constant, Replay
-from hyperinit.core.sources import Source
-from hyperinit.core.stream import Key
-from hyperinit.core.targets import Target
+from hyperinit.core.filling.backend import Backend
+from hyperinit.core.filling.jobs import following_jobs, needs_seed, recipe_jobs
+from hyperinit.core.filling.loop import Job, fill, install
+from hyperinit.core.filling.targets import Target
+from hyperinit.core.random.stream import Key
+from hyperinit.core.recipes.base import Recipe
+from hyperinit.core.recipes.joining import cut
+from hyperinit.core.recipes.kinds import Constant, Replay
 
 
 def refuse_changes(
@@ -94,19 +94,19 @@ def all_jobs(
         job = jobs[target]
         if add:
             nothing = Constant(target.local_shape, stored.dtype, -0.0)
-            job.source = Sum(job.source, _shard(target, stored, nothing))
+            job.recipe = Sum(job.recipe, _shard(target, stored, nothing))
         else:
-            job.source = _shard(target, stored, job.source)
+            job.recipe = _shard(target, stored, job.recipe)
     return list(jobs.values())
 
 
-def _values_now(backend: Backend, target: Target) -> Source:
+def _values_now(backend: Backend, target: Target) -> Recipe:
     """Read only if needed, and then one tensor at a time: they may be on an accelerator."""
     read = partial(backend.read, target.info.tensor)
     return Replay(target.local_shape, target.info.spec.dtype, "read", read)
 
 
-def _shard(target: Target, stored: Source, rest: Source) -> Source:
+def _shard(target: Target, stored: Recipe, rest: Recipe) -> Recipe:
     if stored.shape == target.spec.shape:
         return cut(stored, target.spans)
     return overlaid(rest, stored, target.spans)
@@ -122,12 +122,12 @@ def run(
 ) -> int:
     """Fill or map every shard, and return the bytes read. An error says which are complete."""
     for job in jobs:
-        read_headers(job.source)
+        read_headers(job.recipe)
     try:
         if mmap:
             _map_what_can_be(backend, jobs)
         rest = [job for job in jobs if not job.done]
-        threads = REMOTE_THREADS if any(is_remote(job.source) for job in rest) else None
+        threads = REMOTE_THREADS if any(is_remote(job.recipe) for job in rest) else None
         return fill(backend, rest, keys, label="Loading", progress=progress, io_threads=threads)
     except OSError as error:
         raise CheckpointError(f"{error}\n{_outcome(jobs)}") from error
@@ -141,7 +141,7 @@ def _map_what_can_be(backend: Backend, jobs: Sequence[Job]) -> None:
     mapper = Mapper()
     for job in jobs:
         if not job.in_place and job.target.device == "cpu":
-            mapped = mapper.map(job.source, job.dtype)
+            mapped = mapper.map(job.recipe, job.dtype)
             if mapped is not None:
                 install(backend, job, mapped)
 

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hyperinit.checkpoint.loading.conventions import BATCH_COUNTER, Conventions, convention
 from hyperinit.checkpoint.loading.prefixes import Bridge, Prefixes, bridge
-from hyperinit.core.conventions import BATCH_COUNTER, Conventions, convention
 from hyperinit.core.errors import MismatchError, listing, warn
-from hyperinit.core.targets import Target
+from hyperinit.core.filling.targets import Target
 
 _OLD_LEAVES = {"weight": "gamma", "bias": "beta"}
 _DEFAULT_ADAPTER = re.compile(r"(\.lora_\w+)\.default\b")  # PEFT saves it without its name.

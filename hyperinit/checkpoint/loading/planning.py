@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from hyperinit.checkpoint.loading.conventions import BATCH_COUNTER
 from hyperinit.checkpoint.loading.fitting import Fitter, Misfit
 from hyperinit.checkpoint.loading.names import Copy, Matches
 from hyperinit.checkpoint.loading.policies import Policy
 from hyperinit.checkpoint.loading.report import LoadReport
-from hyperinit.core.conventions import BATCH_COUNTER
 from hyperinit.core.errors import MismatchError, listing, warn
-from hyperinit.core.recipes import unknown_in
-from hyperinit.core.sources import Source
-from hyperinit.core.targets import Target
+from hyperinit.core.filling.targets import Target
+from hyperinit.core.recipes.base import Recipe
+from hyperinit.core.recipes.kinds import unknown_in
 
 _SHOWN = 50  # problems of one kind
 
@@ -29,7 +29,7 @@ class Policies:
 class LoadPlan:
     """A tensor in both ``stored`` and ``initial`` overlaps, and one in neither is left alone."""
 
-    stored: dict[Target, Source] = field(default_factory=dict)  # whole, not yet cut
+    stored: dict[Target, Recipe] = field(default_factory=dict)  # whole, not yet cut
     initial: list[Target] = field(default_factory=list)  # A real one has its initial values.
     report: LoadReport = field(default_factory=LoadReport)
 
@@ -76,7 +76,7 @@ class _Planner:
         self.report = self.plan.report
         self.misfits: list[str] = []
         self.lacking: list[str] = []
-        self.tied: dict[Target, dict[str, Source]] = {}
+        self.tied: dict[Target, dict[str, Recipe]] = {}
 
     def decide(self, target: Target, copies: Sequence[Copy]) -> None:
         persistent = any(info.persistent for info in target.infos)
@@ -90,13 +90,13 @@ class _Planner:
             self.plan.initial.append(target)
 
     def _found(self, target: Target, copies: Sequence[Copy]) -> None:
-        sources = {copy.key: self.fitter.fitted(target, copy) for copy in copies}
-        key, source = max(sources.items(), key=lambda each: each[1].dtype.itemsize)
-        if source.shape != target.spec.shape and not self._overlaps(target, key, source):
+        recipes = {copy.key: self.fitter.fitted(target, copy) for copy in copies}
+        key, recipe = max(recipes.items(), key=lambda each: each[1].dtype.itemsize)
+        if recipe.shape != target.spec.shape and not self._overlaps(target, key, recipe):
             return
-        if len(sources) > 1:
-            self.tied[target] = sources
-        self.plan.stored[target] = source
+        if len(recipes) > 1:
+            self.tied[target] = recipes
+        self.plan.stored[target] = recipe
         self.report.loaded += names_of(target)
 
     def _missing(self, target: Target) -> None:
@@ -107,19 +107,19 @@ class _Planner:
         elif policy == "error":
             self.lacking.append(_described(target))
 
-    def _overlaps(self, target: Target, key: str, source: Source) -> bool:
+    def _overlaps(self, target: Target, key: str, recipe: Recipe) -> bool:
         self.report.mismatched += names_of(target)
         policy, shape = self.policies.mismatched.of(names_of(target)), target.spec.shape
         if policy == "init":
             self._initialize(target)
             return False
-        if policy == "error" or len(source.shape) != len(shape):
+        if policy == "error" or len(recipe.shape) != len(shape):
             where = "" if key == target.info.name else f" (as {key!r})"
             raise Misfit(
-                f"{target.info.name!r} has shape {shape} in the model, and {source.shape} in the "
-                f"checkpoint{where}. {_shape_advice(target, source)}"
+                f"{target.info.name!r} has shape {shape} in the model, and {recipe.shape} in the "
+                f"checkpoint{where}. {_shape_advice(target, recipe)}"
             )
-        if any(stored < size for stored, size in zip(source.shape, shape, strict=True)):
+        if any(stored < size for stored, size in zip(recipe.shape, shape, strict=True)):
             self._initialize(target)
         return True
 
@@ -129,9 +129,9 @@ class _Planner:
 
     def finish(self, unexpected: list[str]) -> None:
         self.report.unexpected = unexpected
-        for target, sources in self.tied.items():
+        for target, recipes in self.tied.items():
             try:
-                self.fitter.check_ties(target, sources)
+                self.fitter.check_ties(target, recipes)
             except Misfit as misfit:
                 self.misfits.append(str(misfit))
         problems = self.misfits[:_SHOWN]
@@ -167,9 +167,9 @@ def _described(target: Target) -> str:
     return repr(name) if name == target.name else f"{name!r} (as {target.name!r})"
 
 
-def _shape_advice(target: Target, source: Source) -> str:
-    if len(source.shape) != len(target.spec.shape):
+def _shape_advice(target: Target, recipe: Recipe) -> str:
+    if len(recipe.shape) != len(target.spec.shape):
         return "Pass mismatched='init' to do without it."
-    if target.info.role == "linear.weight" and source.shape == target.spec.shape[::-1]:
+    if target.info.role == "linear.weight" and recipe.shape == target.spec.shape[::-1]:
         return "If another framework saved it, say which with saved_by=."
     return "Pass mismatched='overlap' to load what they have in common, or 'init'."

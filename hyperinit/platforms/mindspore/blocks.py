@@ -16,7 +16,7 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from hyperinit.core.dtypes import FLOAT32
-from hyperinit.core.stream import Distribution
+from hyperinit.core.random.stream import Distribution
 from hyperinit.platforms.mindspore import deferred, internals, recorder, replay
 from hyperinit.platforms.mindspore.arrays import mindspore_dtype, moved, numpy_dtype
 from hyperinit.platforms.mindspore.current import BLOCKS, Block, Notes, recording

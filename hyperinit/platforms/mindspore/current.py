@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary, ref
 
-from hyperinit.core.generators import OtherGenerators
 from hyperinit.plugins import Blocks
+from hyperinit.recording.generators import OtherGenerators
 
 
 @dataclass

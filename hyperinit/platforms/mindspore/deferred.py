@@ -18,7 +18,7 @@ from mindspore.common.initializer import Initializer, initializer
 
 from hyperinit.core.dtypes import Array
 from hyperinit.core.errors import warn
-from hyperinit.core.indexing import is_basic
+from hyperinit.core.recipes.indexing import is_basic
 from hyperinit.platforms.mindspore import internals, recorder, replay, writes
 from hyperinit.platforms.mindspore.arrays import mindspore_dtype, numpy_dtype, to_tensor
 from hyperinit.platforms.mindspore.current import outside_blocks, recording

@@ -14,11 +14,10 @@ from typing import Any
 import numpy as np
 from mindspore.common import initializer as native
 
-from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import FLOAT32, Array, DType, is_floating
 from hyperinit.core.errors import warn
-from hyperinit.core.generators import generator_states
-from hyperinit.core.stream import Distribution
+from hyperinit.core.layout.boxes import Shape
+from hyperinit.core.random.stream import Distribution
 from hyperinit.platforms.mindspore import internals
 from hyperinit.platforms.mindspore.current import outside_blocks
 from hyperinit.plugins import (
@@ -33,6 +32,7 @@ from hyperinit.plugins import (
     Uniform,
     cast,
 )
+from hyperinit.recording.generators import generator_states
 
 
 def _within(bound: float) -> Uniform:

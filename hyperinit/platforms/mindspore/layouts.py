@@ -12,11 +12,11 @@ import numpy as np
 from mindspore import Parameter, communication
 
 from hyperinit import Mesh, Replicate, Shard, TensorSpec
-from hyperinit.core import boxes
-from hyperinit.core.layout import Placement, as_int
-from hyperinit.core.recipes import Cast
-from hyperinit.core.sources import Mosaic, Reshape, View
-from hyperinit.core.stream import derive_key
+from hyperinit.core.layout import boxes
+from hyperinit.core.layout.specs import Placement, as_int
+from hyperinit.core.random.stream import derive_key
+from hyperinit.core.recipes.base import Mosaic, Reshape, View
+from hyperinit.core.recipes.kinds import Cast
 from hyperinit.platforms.mindspore.recorder import label
 from hyperinit.platforms.mindspore.records import record_of
 from hyperinit.plugins import Constant, Draw, Pointwise, Recipe, Replay, Sampler, UsageError

@@ -12,8 +12,8 @@ from mindspore import Tensor, ops
 
 from hyperinit.core.dtypes import FLOAT32, DType, is_floating
 from hyperinit.core.errors import warn
-from hyperinit.core.indexing import write_index
-from hyperinit.core.joining import concatenated_if_alike
+from hyperinit.core.recipes.indexing import write_index
+from hyperinit.core.recipes.joining import concatenated_if_alike
 from hyperinit.platforms.mindspore import internals, replay, views, writes
 from hyperinit.platforms.mindspore.arrays import numpy_dtype
 from hyperinit.platforms.mindspore.current import recording

@@ -12,7 +12,7 @@ import numpy as np
 from mindspore import Parameter, Tensor
 
 from hyperinit.core.dtypes import Array
-from hyperinit.core.recipes import constant_in
+from hyperinit.core.recipes.kinds import constant_in
 from hyperinit.platforms.mindspore.arrays import numpy_dtype, to_array
 from hyperinit.platforms.mindspore.current import outside_blocks, recording
 from hyperinit.platforms.mindspore.initializers import recipe_from

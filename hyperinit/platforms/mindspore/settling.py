@@ -9,7 +9,7 @@ from typing import Any
 from mindspore import Tensor
 
 from hyperinit.core.origins import renumbered
-from hyperinit.core.recipes import draws_in, unknown_in
+from hyperinit.core.recipes.kinds import draws_in, unknown_in
 from hyperinit.platforms.mindspore import deferred, internals
 from hyperinit.platforms.mindspore.current import Notes, recording
 from hyperinit.platforms.mindspore.modules import cells_in, members

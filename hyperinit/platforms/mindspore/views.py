@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hyperinit.core.boxes import Shape
+from hyperinit.core.layout.boxes import Shape
 from hyperinit.platforms.mindspore.records import Step
 from hyperinit.platforms.mindspore.writes import indexing
 from hyperinit.plugins import Recipe, RecipeError

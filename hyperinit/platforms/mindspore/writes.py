@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor
 
-from hyperinit.core.indexing import is_basic, read_index, write_index
+from hyperinit.core.recipes.indexing import is_basic, read_index, write_index
 from hyperinit.platforms.mindspore import replay
 from hyperinit.platforms.mindspore.current import recording
 from hyperinit.platforms.mindspore.records import (

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import paddle
 
-from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import BFLOAT16, Array, DType
-from hyperinit.core.recipes import constant_in
+from hyperinit.core.layout.boxes import Shape
+from hyperinit.core.recipes.kinds import constant_in
 from hyperinit.platforms.paddle import internals
 from hyperinit.plugins import Constant, Recipe, UsageError, Values, as_dtype
 

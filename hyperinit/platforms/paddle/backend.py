@@ -10,9 +10,9 @@ from typing import Any
 import paddle
 
 from hyperinit import TensorSpec
-from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import Array, DType
-from hyperinit.core.memory import environment_at_start, thread_count
+from hyperinit.core.filling.memory import environment_at_start, thread_count
+from hyperinit.core.layout.boxes import Shape
 from hyperinit.platforms.paddle import arrays, blocks, internals, layouts, tensors
 from hyperinit.platforms.paddle.current import outside_blocks, take_seed
 from hyperinit.plugins import Backend, DeviceBuffer, TensorInfo

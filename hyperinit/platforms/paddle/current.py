@@ -10,11 +10,11 @@ from weakref import WeakValueDictionary
 
 import paddle
 
-from hyperinit.core.generators import OtherGenerators
 from hyperinit.platforms.paddle import arrays, internals, records
 from hyperinit.platforms.paddle.records import Memory, Record
 from hyperinit.platforms.paddle.views import View
 from hyperinit.plugins import Blocks, Recipe, compute_now
+from hyperinit.recording.generators import OtherGenerators
 
 
 @dataclass

@@ -10,9 +10,9 @@ import numpy as np
 import paddle
 from paddle.nn import initializer
 
-from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import FLOAT32, Array, DType, is_floating
-from hyperinit.core.stream import Distribution
+from hyperinit.core.layout.boxes import Shape
+from hyperinit.core.random.stream import Distribution
 from hyperinit.platforms.paddle import arrays, internals
 from hyperinit.platforms.paddle.replay import replaying
 from hyperinit.plugins import (

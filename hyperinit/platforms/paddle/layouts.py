@@ -9,7 +9,7 @@ import numpy as np
 import paddle.distributed as dist
 
 from hyperinit import Mesh, Partial, Replicate, Shard, TensorSpec
-from hyperinit.core.layout import Placement
+from hyperinit.core.layout.specs import Placement
 from hyperinit.platforms.paddle import internals
 from hyperinit.plugins import UsageError
 

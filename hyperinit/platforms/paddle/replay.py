@@ -17,8 +17,8 @@ import numpy as np
 import paddle
 
 from hyperinit.core.dtypes import Array
-from hyperinit.core.sources import Context
-from hyperinit.core.stream import derive_key
+from hyperinit.core.random.stream import derive_key
+from hyperinit.core.recipes.base import Context
 from hyperinit.platforms.paddle import arrays, internals
 from hyperinit.platforms.paddle.current import Block, outside_blocks
 from hyperinit.platforms.paddle.records import Memory, Record

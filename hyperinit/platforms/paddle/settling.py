@@ -10,8 +10,8 @@ from typing import Any
 import paddle
 
 from hyperinit.core.origins import renumbered
-from hyperinit.core.recipes import unknown_in
-from hyperinit.core.sources import Context
+from hyperinit.core.recipes.base import Context
+from hyperinit.core.recipes.kinds import unknown_in
 from hyperinit.platforms.paddle import arrays, guards, internals, modules, records
 from hyperinit.platforms.paddle.current import BLOCKS, Block
 from hyperinit.platforms.paddle.modules import Member

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from hyperinit.core import indexing
 from hyperinit.core.dtypes import Array
+from hyperinit.core.recipes import indexing
 from hyperinit.platforms.paddle import (
     aliases,
     arrays,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import DType
-from hyperinit.core.recipes import reinterpreted
-from hyperinit.core.strided import Geometry, read_strided, write_strided
+from hyperinit.core.layout.boxes import Shape
+from hyperinit.core.recipes.kinds import reinterpreted
+from hyperinit.core.recipes.strided import Geometry, read_strided, write_strided
 from hyperinit.plugins import Recipe, as_dtype
 
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from hyperinit.core import indexing
 from hyperinit.core.dtypes import BFLOAT16, is_floating
-from hyperinit.core.joining import concatenated_if_alike
-from hyperinit.core.recipes import Operation
+from hyperinit.core.recipes import indexing
+from hyperinit.core.recipes.joining import concatenated_if_alike
+from hyperinit.core.recipes.kinds import Operation
 from hyperinit.platforms.paddle import arrays
 from hyperinit.platforms.paddle.arrays import numpy_dtype
 from hyperinit.plugins import (

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from hyperinit.core import boxes, kernel
-from hyperinit.core.backend import DeviceBuffer
-from hyperinit.core.boxes import Box, Shape
 from hyperinit.core.dtypes import FLOAT32, Array, DType
 from hyperinit.core.errors import warn
-from hyperinit.core.stream import Distribution, Key, Normal, derive_key
+from hyperinit.core.filling.backend import DeviceBuffer
+from hyperinit.core.layout import boxes
+from hyperinit.core.layout.boxes import Box, Shape
+from hyperinit.core.random import kernel
+from hyperinit.core.random.stream import Distribution, Key, Normal, derive_key
 from hyperinit.platforms.torch import internals
 from hyperinit.platforms.torch.arrays import torch_dtype
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from hyperinit.core.errors import warn
-from hyperinit.core.strided import Geometry
+from hyperinit.core.recipes.strided import Geometry
 from hyperinit.platforms.torch.entries import Entry
 
 

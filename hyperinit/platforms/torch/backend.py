@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from hyperinit import TensorSpec
-from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.errors import UsageTypeError
+from hyperinit.core.layout.boxes import Shape
 from hyperinit.platforms.torch import blocks, cells, internals, layouts, tensors
 from hyperinit.platforms.torch.arrays import CPU, as_array, as_tensor, torch_dtype
 from hyperinit.plugins import Backend, DeviceBuffer, TensorInfo, UsageError

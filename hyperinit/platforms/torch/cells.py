@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from hyperinit.core.dtypes import Array
-from hyperinit.core.recipes import draws_in, reinterpreted
-from hyperinit.core.strided import Geometry, read_strided, write_strided
+from hyperinit.core.recipes.kinds import draws_in, reinterpreted
+from hyperinit.core.recipes.strided import Geometry, read_strided, write_strided
 from hyperinit.platforms.torch import internals
 from hyperinit.platforms.torch.arrays import CPU, META, as_array, as_tensor
 from hyperinit.plugins import Constant, Recipe, Replay, Unwritten, Values, as_dtype, compute_now

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from hyperinit.core.strided import Geometry
+from hyperinit.core.recipes.strided import Geometry
 from hyperinit.platforms.torch import cells, internals
 from hyperinit.platforms.torch.arrays import META
 from hyperinit.platforms.torch.cells import Cell

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hyperinit.core.boxes import Shape
 from hyperinit.core.dtypes import Array
+from hyperinit.core.layout.boxes import Shape
 from hyperinit.platforms.torch import internals
 from hyperinit.platforms.torch.arrays import CPU, as_array
 from hyperinit.platforms.torch.replay import one_thread

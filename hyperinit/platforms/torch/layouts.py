@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from hyperinit import Mesh, Partial, Replicate, Shard, TensorSpec
-from hyperinit.core.layout import Placement
+from hyperinit.core.layout.specs import Placement
 from hyperinit.platforms.torch import internals
 from hyperinit.plugins import UsageError
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from hyperinit.core.errors import warn
-from hyperinit.core.generators import OtherGenerators
 from hyperinit.platforms.torch import cells, internals
 from hyperinit.platforms.torch.arrays import CPU
 from hyperinit.platforms.torch.calls import Call, swapped
@@ -21,6 +20,7 @@ from hyperinit.platforms.torch.shapes import infer
 from hyperinit.platforms.torch.tracker import Tracker
 from hyperinit.platforms.torch.writes import fills_or_copies, portable_recipe
 from hyperinit.plugins import Constant
+from hyperinit.recording.generators import OtherGenerators
 
 _SMALL = 1 << 16  # elements
 _UNSTRIDED = re.compile("quantize|nested")

@@ -11,8 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
-from hyperinit.core.kernel.transform import transform_of
-from hyperinit.core.stream import Distribution, Key
+from hyperinit.core.random.kernel.transform import transform_of
+from hyperinit.core.random.stream import Distribution, Key
 
 # A fused multiply-add rounds once where the CPU rounds twice.
 OPTIONS = {"enable_fp_fusion": False, "num_warps": 4}

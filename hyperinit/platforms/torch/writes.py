@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from hyperinit.core.joining import concatenated
+from hyperinit.core.recipes.joining import concatenated
 from hyperinit.platforms.torch.arrays import CPU, as_array, as_tensor
 from hyperinit.platforms.torch.calls import Call, tensors_in
 from hyperinit.platforms.torch.initializers import with_fans

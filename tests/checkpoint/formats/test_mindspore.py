@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from hyperinit import HyperinitWarning, open_checkpoint
-from hyperinit.checkpoint.stored import chunking_of, saver_of
+from hyperinit.checkpoint.stored.tensors import chunking_of, saver_of
 from hyperinit.core.dtypes import BFLOAT16
 from hyperinit.core.errors import CheckpointError
 from tests.checkpoint.checks import (

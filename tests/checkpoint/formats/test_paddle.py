@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from hyperinit import open_checkpoint
-from hyperinit.checkpoint.contents import weights_of
-from hyperinit.checkpoint.stored import chunking_of, saver_of, source_of
+from hyperinit.checkpoint.stored.contents import weights_of
+from hyperinit.checkpoint.stored.tensors import chunking_of, recipe_of, saver_of
 from hyperinit.core.dtypes import BFLOAT16
-from hyperinit.core.sources import Context
+from hyperinit.core.recipes.base import Context
 from tests.checkpoint.checks import assert_holds, assert_notices_bad_file, assert_refused
 from tests.checkpoint.fuzzing import fuzz
 from tests.platforms.paddle.launch import run_paddle_ranks
@@ -52,7 +52,7 @@ def test_state_dict(paddle, tmp_path, protocol):
     assert_holds(checkpoint, arrays(tensors))
     assert {saver_of(tensor) for tensor in checkpoint.values()} == {"paddle"}
     context = Context()
-    source_of(checkpoint["large"][:10]).compute(context)
+    recipe_of(checkpoint["large"][:10]).compute(context)
     assert (sum(context.reads) == 10 * 70 * 4) == (protocol > 2)
 
 

@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from hyperinit import open_checkpoint
 from hyperinit.checkpoint.formats.safetensors import DTYPES
-from hyperinit.checkpoint.stored import dtype_name, saver_of
+from hyperinit.checkpoint.stored.tensors import dtype_name, saver_of
 from hyperinit.core.errors import CheckpointError
 from tests.checkpoint.checks import assert_holds, assert_notices_bad_file, assert_refused
 from tests.checkpoint.fuzzing import fuzz

@@ -12,10 +12,10 @@ import pytest
 
 from hyperinit import HyperinitWarning, open_checkpoint
 from hyperinit.api.opening import open_contents
-from hyperinit.checkpoint.contents import weights_of
-from hyperinit.checkpoint.mapping import Mapper
-from hyperinit.checkpoint.ranges import read_headers
-from hyperinit.checkpoint.stored import chunking_of, dtype_name, saver_of, source_of
+from hyperinit.checkpoint.io.mapping import Mapper
+from hyperinit.checkpoint.io.ranges import read_headers
+from hyperinit.checkpoint.stored.contents import weights_of
+from hyperinit.checkpoint.stored.tensors import chunking_of, dtype_name, recipe_of, saver_of
 from hyperinit.core.dtypes import as_dtype
 from hyperinit.core.errors import CheckpointError, UsageError
 from tests.checkpoint.checks import (
@@ -332,10 +332,10 @@ def test_a_rank_checks_only_its_own_chunks(saved_by_ranks, tmp_path):
     file = folder / "__3_0.distcp"
     file.write_bytes(file.read_bytes().replace(b"_rebuild_tensor", b"_rebuild_tensoR"))
     rows = open_checkpoint(folder)["model.ten_rows"]
-    read_headers(source_of(rows[:9].T))
+    read_headers(recipe_of(rows[:9].T))
     assert_same(rows[:9], saved_by_ranks[1]["ten_rows"][:9])
     with pytest.raises(CheckpointError, match=r"__3_0.distcp is damaged: the checksum"):
-        read_headers(source_of(rows[9:].T))
+        read_headers(recipe_of(rows[9:].T))
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -344,7 +344,7 @@ def test_a_chunk_can_be_mapped(torch, tmp_path):
 
     weight = torch.randn(6, 3)
     dcp.save({"weight": weight}, checkpoint_id=tmp_path, no_dist=True)
-    rows = Mapper().map(source_of(open_checkpoint(tmp_path)["weight"][4:6]), np.dtype("float32"))
+    rows = Mapper().map(recipe_of(open_checkpoint(tmp_path)["weight"][4:6]), np.dtype("float32"))
     assert_same(rows, weight[4:6].numpy())
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from hyperinit.core import kernel
+from hyperinit.core.random import kernel
 
 
 @pytest.fixture(params=[*kernel.VARIANTS, None], ids=lambda name: name or "numpy")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from hyperinit.core import kernel
+from hyperinit.core.random import kernel
 
 ROOT = Path(__file__).parents[3]
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
@@ -18,8 +18,8 @@ import hashlib, warnings
 import numpy as np
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    from hyperinit.core import kernel
-    from hyperinit.core.stream import Normal, Uniform, derive_key
+    from hyperinit.core.random import kernel
+    from hyperinit.core.random.stream import Normal, Uniform, derive_key
     assert not caught, "warned at import"
     out, hashes = np.empty(9999, np.float32), set()
     for kernel.variant in kernel.VARIANTS or [None]:

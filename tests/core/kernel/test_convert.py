@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hyperinit.core import kernel
 from hyperinit.core.dtypes import as_dtype
+from hyperinit.core.random import kernel
 
 pytestmark = pytest.mark.filterwarnings("error")
 PAIRS = list(itertools.permutations(["float32", "bfloat16", "float16"], 2))

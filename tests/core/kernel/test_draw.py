@@ -9,11 +9,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from hyperinit.core import kernel
 from hyperinit.core.errors import UsageError
-from hyperinit.core.kernel import reference
-from hyperinit.core.kernel.transform import transform_of
-from hyperinit.core.stream import Key, Normal, TruncatedNormal, Uniform, derive_key
+from hyperinit.core.random import kernel
+from hyperinit.core.random.kernel import reference
+from hyperinit.core.random.kernel.transform import transform_of
+from hyperinit.core.random.stream import Key, Normal, TruncatedNormal, Uniform, derive_key
 
 KEY = derive_key(0, "weight", 0)
 DTYPES = [np.float32, ml_dtypes.bfloat16, np.float16, np.float64, ml_dtypes.float8_e4m3fn]

@@ -6,11 +6,11 @@ import math
 import numpy as np
 import pytest
 
-from hyperinit.core import kernel
-from hyperinit.core.kernel import reference
-from hyperinit.core.kernel.normal_table import NORMAL_TABLE
-from hyperinit.core.kernel.tables import quantile_table
-from hyperinit.core.stream import Normal, TruncatedNormal, Uniform, derive_key
+from hyperinit.core.random import kernel
+from hyperinit.core.random.kernel import reference
+from hyperinit.core.random.kernel.normal_table import NORMAL_TABLE
+from hyperinit.core.random.kernel.tables import quantile_table
+from hyperinit.core.random.stream import Normal, TruncatedNormal, Uniform, derive_key
 
 KEY = derive_key(0, "weight", 0)
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from hyperinit.core import kernel
-from hyperinit.core.kernel import reference
-from hyperinit.core.kernel.transform import transform_of
-from hyperinit.core.stream import Normal, TruncatedNormal, Uniform, derive_key
+from hyperinit.core.random import kernel
+from hyperinit.core.random.kernel import reference
+from hyperinit.core.random.kernel.transform import transform_of
+from hyperinit.core.random.stream import Normal, TruncatedNormal, Uniform, derive_key
 
 INF = math.inf
 RARELY = 1e-4

@@ -13,8 +13,8 @@ from mindspore.common.initializer import initializer
 
 import hyperinit
 from hyperinit import Mesh, Shard, ShardPlan
-from hyperinit.core.recipes import Values
-from hyperinit.core.sources import walk
+from hyperinit.core.recipes.base import walk
+from hyperinit.core.recipes.kinds import Values
 from hyperinit.platforms.mindspore.records import pending_recipe
 from tests.platforms.mindspore.models import (
     assert_same,

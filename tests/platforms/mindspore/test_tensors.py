@@ -4,7 +4,7 @@ import pytest
 from mindspore import Parameter, Tensor, mint, nn
 
 import hyperinit
-from hyperinit.core.memory import host_array
+from hyperinit.core.filling.memory import host_array
 from hyperinit.plugins import as_dtype, choice
 from tests.platforms.mindspore.models import (
     assert_same,

@@ -9,7 +9,7 @@ from mindspore import Parameter, Tensor, mint, nn, ops  # noqa: F401
 from mindspore.common.initializer import Normal, initializer
 
 import hyperinit
-from hyperinit.core.recipes import is_portable
+from hyperinit.core.recipes.kinds import is_portable
 from hyperinit.platforms.mindspore.records import pending_recipe
 from tests.platforms.mindspore.models import (
     assert_same,

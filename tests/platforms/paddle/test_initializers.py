@@ -9,7 +9,7 @@ from scipy import stats
 
 import hyperinit
 from hyperinit import Mesh, Shard, ShardPlan
-from hyperinit.core.recipes import is_portable
+from hyperinit.core.recipes.kinds import is_portable
 from tests.platforms.paddle.models import built, deferred, holding, recipes, values
 
 

@@ -10,7 +10,7 @@ from paddle.nn import initializer as init
 
 import hyperinit
 from hyperinit import HyperinitError, HyperinitWarning
-from hyperinit.core.recipes import is_portable
+from hyperinit.core.recipes.kinds import is_portable
 from tests.platforms.paddle.models import built, deferred, holding, recipes, values
 
 START = np.arange(24, dtype="float32").reshape(4, 6) / 7

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 import hyperinit
-from hyperinit.core import fill, kernel
 from hyperinit.core.dtypes import FLOAT32, as_dtype
+from hyperinit.core.filling import loop
+from hyperinit.core.random import kernel
 from hyperinit.platforms.torch import accelerator
 from hyperinit.platforms.torch.accelerator import AcceleratorBuffer
 from hyperinit.platforms.torch.backend import TorchBackend
@@ -53,8 +54,8 @@ class LateLink(accelerator._Link):
 @pytest.fixture(autouse=True)
 def fresh_state(monkeypatch):
     monkeypatch.setattr(accelerator, "_stages", {})
-    monkeypatch.setattr(fill, "_SLAB_BYTES", SLAB)
-    monkeypatch.setattr(fill, "_INLINE_BYTES", SLAB)
+    monkeypatch.setattr(loop, "_SLAB_BYTES", SLAB)
+    monkeypatch.setattr(loop, "_INLINE_BYTES", SLAB)
     accelerator._checked_kernel.cache_clear()
     yield
     accelerator._checked_kernel.cache_clear()

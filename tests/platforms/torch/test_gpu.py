@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 import hyperinit
-from hyperinit.core import boxes, kernel
 from hyperinit.core.dtypes import BFLOAT16, as_dtype
-from hyperinit.core.stream import Normal, TruncatedNormal, Uniform, derive_key
+from hyperinit.core.layout import boxes
+from hyperinit.core.random import kernel
+from hyperinit.core.random.stream import Normal, TruncatedNormal, Uniform, derive_key
 from hyperinit.platforms.torch.accelerator import AcceleratorBuffer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

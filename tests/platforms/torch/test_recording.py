@@ -23,7 +23,7 @@ from hyperinit import (
     materialize,
     summary,
 )
-from hyperinit.core.recipes import is_portable
+from hyperinit.core.recipes.kinds import is_portable
 from hyperinit.platforms.torch import recorder
 from hyperinit.platforms.torch.entries import recipe_of
 

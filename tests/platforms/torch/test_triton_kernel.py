@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from hyperinit.core import boxes, kernel
 from hyperinit.core.dtypes import as_dtype
-from hyperinit.core.stream import Normal, TruncatedNormal, Uniform, derive_key
+from hyperinit.core.layout import boxes
+from hyperinit.core.random import kernel
+from hyperinit.core.random.stream import Normal, TruncatedNormal, Uniform, derive_key
 
 triton = pytest.importorskip("triton")
 

@@ -1,0 +1,1 @@
+"""Which files are the checkpoint, and what is wrong with them."""

@@ -1,0 +1,108 @@
+"""Checkpoints whose tensors are dealt out, each whole, to several files of any one format."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from hyperinit.checkpoint.io.damage import damaged, read_json
+from hyperinit.checkpoint.io.paths import CheckpointPath
+from hyperinit.checkpoint.stored.contents import Contents
+from hyperinit.checkpoint.stored.nesting import Keys
+from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, listing
+
+NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
+
+
+def is_index(file: CheckpointPath) -> bool:
+    """Whether a file starts as a JSON object does, in UTF-8, UTF-16 or UTF-32."""
+    return file.head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
+
+
+def _weight_map(index: CheckpointPath) -> dict[str, str]:
+    weight_map = read_json(index, 0, index.size).get("weight_map")
+    if weight_map is None:
+        raise CheckpointError(
+            f"{index} is JSON without a 'weight_map', so it is not the index of a checkpoint. "
+            "Give the path of the weights or of their folder."
+        )
+    if not isinstance(weight_map, dict) or {type(v) for v in weight_map.values()} != {str}:
+        raise damaged(index, "its 'weight_map' does not map names to files")
+    return weight_map
+
+
+def first_shard(index: CheckpointPath) -> CheckpointPath:
+    return index.parent / next(iter(_weight_map(index).values()))
+
+
+def read_indexed(index: CheckpointPath, read: Callable[[CheckpointPath], Contents]) -> Contents:
+    """The files that a JSON index names."""
+    weight_map = _weight_map(index)
+    folder = index.parent
+    paths = {name: folder / name for name in dict.fromkeys(weight_map.values())}
+    files = {str(path): path for path in paths.values()}  # A file may be spelled in two ways.
+    if missing := [file.name for file in files.values() if not file.is_file()]:
+        raise CheckpointNotFoundError(
+            f"{index} lists files that are missing: {listing(missing)}. Copy or download them."
+        )
+    shards = {where: read(file) for where, file in files.items()}
+    held = {where: {".".join(keys) for keys in shard.tensors} for where, shard in shards.items()}
+    for name, file in weight_map.items():
+        if name not in held[str(paths[file])]:
+            raise CheckpointError(
+                f"{index} says that {name[:200]!r} is in {paths[file]}, but it is not. The files "
+                "are mixed up, or from different saves: copy or download them again."
+            )
+    # A file may hold more than the index says, but not in place of another file's tensor.
+    homes = {name: str(paths[file]) for name, file in weight_map.items()}
+    for where, shard in shards.items():
+        own = {k: t for k, t in shard.tensors.items() if homes.get(".".join(k), where) == where}
+        shards[where] = replace(shard, tensors=own)
+    return _merged(index, list(shards.values()))
+
+
+def read_numbered(
+    folder: CheckpointPath,
+    files: Sequence[CheckpointPath],
+    read: Callable[[CheckpointPath], Contents],
+) -> Contents:
+    """Files such as ``model-00001-of-00003.safetensors``, without an index."""
+    shards = [read(file) for file in files]  # A file may know better why it is no whole.
+    matches = [match for file in files if (match := NUMBERED.fullmatch(file.name))]
+    if len({match.group("stem", "count", "suffix") for match in matches}) > 1:
+        raise CheckpointError(
+            f"{folder} holds files of several checkpoints, and no index: "
+            f"{listing(file.name for file in files)}. Keep those of one."
+        )
+    numbers = [int(match["number"]) for match in matches]
+    require_all(folder, numbers, int(matches[0]["count"]), first=min(1, *numbers))
+    return _merged(folder, shards)
+
+
+def require_all(folder: CheckpointPath, numbers: Sequence[int], count: int, first: int = 0) -> None:
+    """Check that a folder has each of ``count`` numbered shards once."""
+    present, expected = set(numbers), range(first, first + count)
+    if (missing := next((n for n in expected if n not in present), None)) is not None:
+        raise CheckpointNotFoundError(
+            f"Shard number {missing} of {count} is missing from {folder}. Copy or download it."
+        )
+    if len(numbers) != count:
+        raise CheckpointError(
+            f"{folder} should hold {count} shards, but their numbers are {sorted(numbers)}. "
+            "Remove those that are repeated, or left from another save."
+        )
+
+
+def _merged(where: CheckpointPath, shards: Sequence[Contents]) -> Contents:
+    homes: dict[Keys, Contents] = {}
+    for shard in shards:
+        for keys in shard.tensors:
+            if keys in homes:
+                raise CheckpointError(
+                    f"{'.'.join(keys)!r} is both in {homes[keys].where} and in {shard.where}. A "
+                    "shard is repeated, or left from another save: copy or download them again."
+                )
+            homes[keys] = shard
+    tensors = {keys: shard.tensors[keys] for keys, shard in homes.items()}
+    return replace(shards[0], where=where, tensors=tensors)

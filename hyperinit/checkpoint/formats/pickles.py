@@ -1,0 +1,270 @@
+"""Reads a pickle as inert data, in time and memory proportional to its size.
+
+Nothing is imported or called: a call becomes an `Instance` that records it. Python's own
+unpickler is of no use here, since it allocates what a file asks for and reads every payload.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from hyperinit.checkpoint.io.damage import damaged
+from hyperinit.checkpoint.io.paths import CheckpointPath, cut_off
+
+_LONG_TEXT = 4096
+
+
+class _Opaque:
+    """Containers can share their contents, so walking one to hash or print it may never end."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+
+class Items(_Opaque, list[Any]):  # type: ignore[misc]
+    """A list, tuple or set."""
+
+    __slots__ = ()
+
+    def take(self) -> list[Any]:
+        """Remove the items. A list that is referred to many times is then worked through once."""
+        items = self[:]
+        self.clear()
+        return items
+
+
+class Table(_Opaque, dict[Any, Any]):  # type: ignore[misc]
+    """A dict."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Global:
+    """The name of a class, function or constant."""
+
+    module: str
+    name: str
+
+
+class Instance(Table):
+    """What ``maker(*args)`` would have made, with the state and the items that it was given."""
+
+    __slots__ = ("args", "maker", "state")
+
+    def __init__(self, maker: Any, args: Items) -> None:
+        self.maker, self.args = maker, args
+        self.state: Any = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Payload:
+    """Bytes, or a long text in UTF-8, that were left in the stream."""
+
+    offset: int
+    size: int
+
+
+PERSISTENT = Global("", "persistent_load")
+
+
+def maker_of(value: object, package: str) -> str | None:
+    """The name of what made a value, if that is from the given top-level package."""
+    maker = value.maker if isinstance(value, Instance) else None
+    if isinstance(maker, Global) and maker.module.partition(".")[0] == package:
+        return maker.name
+    return None
+
+
+def starts_a_pickle(head: bytes) -> bool:
+    return head[:1] == pickle.PROTO and head[1:2] in (b"\2", b"\3", b"\4", b"\5")
+
+
+class PickleReader:
+    """Reads the pickles of protocols 2 to 5 that follow each other in a stream."""
+
+    def __init__(self, file: CheckpointPath, stream: BinaryIO) -> None:
+        self.persistent_ids: list[Any] = []
+        self._file, self._stream = file, stream
+        start = stream.tell()
+        self._end = stream.seek(0, os.SEEK_END)
+        stream.seek(start)
+        self._stack = Items()
+        self._marked: list[Items] = []
+        self._memo: dict[int, Any] = {}
+
+    def read(self) -> Any:
+        """The next pickle's value."""
+        self._stack, self._marked, self._memo = Items(), [], {}
+        read = self._stream.read
+        while (opcode := read(1)) != pickle.STOP:
+            if make := _VALUES.get(opcode):
+                value = make(self)  # This may change which list is the stack.
+                self._stack.append(value)
+            elif act := _ACTIONS.get(opcode):
+                act(self)
+            elif opcode:
+                raise damaged(self._file, f"its pickle has the unknown instruction {opcode!r}")
+            else:
+                raise self._ends_early(1)
+        return self._stack.pop()
+
+    def _ends_early(self, missing: int) -> Exception:
+        if self._end == self._file.size:
+            return cut_off(self._file, self._end + missing)
+        return damaged(self._file, "its pickle ends too early")
+
+    def _bytes(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        if len(data) < size:
+            raise self._ends_early(size - len(data))
+        return data
+
+    def _number(self, size: int, signed: bool = False) -> int:
+        return int.from_bytes(self._bytes(size), "little", signed=signed)
+
+    def _long(self, size: int) -> int | Payload:
+        # Large integers are cheap to choose so that they collide as keys.
+        return self._number(size, signed=True) if size <= 8 else self._payload(size)
+
+    def _payload(self, size: int) -> Payload:
+        offset = self._stream.tell()
+        if offset + size > self._end:
+            raise self._ends_early(offset + size - self._end)
+        self._stream.seek(offset + size)
+        return Payload(offset, size)
+
+    def _text(self, size: int) -> str | Payload:
+        if size > _LONG_TEXT:
+            return self._payload(size)
+        return self._bytes(size).decode("utf-8", "surrogateescape")
+
+    def _line(self) -> str:
+        line = self._stream.readline(_LONG_TEXT)
+        if not line.endswith(b"\n"):
+            raise self._ends_early(1)
+        return line[:-1].decode()
+
+    def _pop(self, count: int) -> Items:
+        if len(self._stack) < count:
+            raise IndexError("the pickle's stack is empty")
+        top = Items(self._stack[-count:])
+        del self._stack[-count:]
+        return top
+
+    def _mark(self) -> None:
+        self._marked.append(self._stack)
+        self._stack = Items()
+
+    def _pop_marked(self) -> Items:
+        top, self._stack = self._stack, self._marked.pop()
+        return top
+
+    def _remember(self, index: int) -> None:
+        self._memo[index] = self._stack[-1]
+
+    def _extend(self, items: Items) -> None:
+        if not isinstance(self._stack[-1], Instance):
+            self._stack[-1].extend(items)
+
+    def _update(self, items: Items) -> None:
+        Table.update(self._stack[-1], zip(items[::2], items[1::2], strict=True))
+
+    def _build(self) -> None:
+        state = self._stack.pop()
+        if isinstance(self._stack[-1], Instance):
+            self._stack[-1].state = state
+
+    def _global(self) -> Global:
+        module, name = self._pop(2)
+        if not isinstance(module, str) or not isinstance(name, str):
+            raise TypeError("a global's name is not text")
+        return Global(module, name)
+
+    def _call(self) -> Instance:
+        instance = Instance(*self._pop(2))
+        if maker_of(instance, "collections") == "OrderedDict" and instance.args:
+            instance.update(instance.args[0].take())  # as Python 2 passed its items
+        return instance
+
+    def _persistent(self) -> Instance:
+        self.persistent_ids.append(self._stack[-1])
+        return Instance(PERSISTENT, self._pop(1))
+
+
+def _old_style_instance(reader: PickleReader) -> Instance:
+    maker, *args = reader._pop_marked()
+    return Instance(maker, Items(args))
+
+
+# Instructions that put a value on the stack, and those that do not.
+_VALUES: dict[bytes, Callable[[PickleReader], Any]] = {
+    pickle.NONE: lambda r: None,
+    pickle.NEWTRUE: lambda r: True,
+    pickle.NEWFALSE: lambda r: False,
+    pickle.INT: lambda r: int(r._line()[:20]),
+    pickle.BININT: lambda r: r._number(4, signed=True),
+    pickle.BININT1: lambda r: r._number(1),
+    pickle.BININT2: lambda r: r._number(2),
+    pickle.LONG1: lambda r: r._long(r._number(1)),
+    pickle.LONG4: lambda r: r._long(r._number(4)),
+    pickle.BINFLOAT: lambda r: struct.unpack(">d", r._bytes(8))[0],
+    pickle.SHORT_BINUNICODE: lambda r: r._text(r._number(1)),
+    pickle.BINUNICODE: lambda r: r._text(r._number(4)),
+    pickle.BINUNICODE8: lambda r: r._text(r._number(8)),
+    pickle.SHORT_BINSTRING: lambda r: r._text(r._number(1)),
+    pickle.BINSTRING: lambda r: r._payload(r._number(4)),
+    pickle.SHORT_BINBYTES: lambda r: r._payload(r._number(1)),
+    pickle.BINBYTES: lambda r: r._payload(r._number(4)),
+    pickle.BINBYTES8: lambda r: r._payload(r._number(8)),
+    pickle.BYTEARRAY8: lambda r: r._payload(r._number(8)),
+    pickle.EMPTY_TUPLE: lambda r: Items(),
+    pickle.EMPTY_LIST: lambda r: Items(),
+    pickle.EMPTY_SET: lambda r: Items(),
+    pickle.EMPTY_DICT: lambda r: Table(),
+    pickle.TUPLE1: lambda r: r._pop(1),
+    pickle.TUPLE2: lambda r: r._pop(2),
+    pickle.TUPLE3: lambda r: r._pop(3),
+    pickle.TUPLE: PickleReader._pop_marked,
+    pickle.FROZENSET: PickleReader._pop_marked,
+    pickle.BINGET: lambda r: r._memo[r._number(1)],
+    pickle.LONG_BINGET: lambda r: r._memo[r._number(4)],
+    pickle.DUP: lambda r: r._stack[-1],
+    pickle.GLOBAL: lambda r: Global(r._line(), r._line()),
+    pickle.STACK_GLOBAL: PickleReader._global,
+    pickle.REDUCE: PickleReader._call,
+    pickle.NEWOBJ: PickleReader._call,
+    pickle.NEWOBJ_EX: lambda r: Instance(*r._pop(3)[:2]),
+    pickle.OBJ: _old_style_instance,
+    pickle.BINPERSID: PickleReader._persistent,
+}
+_ACTIONS: dict[bytes, Callable[[PickleReader], object]] = {
+    pickle.PROTO: lambda r: r._bytes(1),
+    pickle.FRAME: lambda r: r._bytes(8),
+    pickle.MARK: PickleReader._mark,
+    pickle.POP: lambda r: r._stack.pop(),
+    pickle.POP_MARK: PickleReader._pop_marked,
+    pickle.MEMOIZE: lambda r: r._remember(len(r._memo)),
+    pickle.BINPUT: lambda r: r._remember(r._number(1)),
+    pickle.LONG_BINPUT: lambda r: r._remember(r._number(4)),
+    pickle.APPEND: lambda r: r._extend(r._pop(1)),
+    pickle.APPENDS: lambda r: r._extend(r._pop_marked()),
+    pickle.ADDITEMS: lambda r: r._extend(r._pop_marked()),
+    pickle.SETITEM: lambda r: r._update(r._pop(2)),
+    pickle.SETITEMS: lambda r: r._update(r._pop_marked()),
+    pickle.BUILD: PickleReader._build,
+}

@@ -1,0 +1,1 @@
+"""Local, remote and hub files, read by range or mapped."""

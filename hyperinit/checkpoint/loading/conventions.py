@@ -1,0 +1,57 @@
+"""How frameworks differ in naming and storing the same weight.
+
+A role is ``"<layer>.<part>"``. Its part is the tensor's leaf name in PyTorch, and a tensor without
+a convention has that name and PyTorch's shape. The layers are ``linear``, ``embedding``,
+``conv1d``, ``conv1d_transpose``, ``batch_norm``, ``instance_norm``, ``layer_norm``, ``group_norm``,
+``rms_norm`` and ``prelu``. The parts are ``weight``, ``bias``, ``running_mean``, ``running_var``
+and ``num_batches_tracked``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from hyperinit.core.recipes.base import Recipe
+
+BATCH_COUNTER = "num_batches_tracked"  # the one part that a checkpoint or a framework may lack
+
+
+@dataclass(frozen=True)
+class Convention:
+    """One role in one framework.
+
+    Attributes:
+        leaves: The last segment of the tensor's name, the usual one first. Empty if the
+            framework has no such tensor.
+        transposed: The matrix is stored as ``[in, out]``.
+        extra_axis: Where the framework has a dimension of size 1 that PyTorch has not.
+    """
+
+    leaves: tuple[str, ...]
+    transposed: bool = False
+    extra_axis: int | None = None
+
+
+Conventions: TypeAlias = Mapping[str, Convention]  # one framework's, by role
+
+
+def convention(table: Conventions, role: str | None) -> Convention:
+    """A framework's convention for a role: PyTorch's, unless its table has another."""
+    return table.get(role or "") or Convention((role.partition(".")[2],) if role else ())
+
+
+def translated(stored: Recipe, saved: Convention, own: Convention, ndim: int) -> Recipe:
+    """A stored tensor as the loading framework lays it out, which is in ``ndim`` dimensions.
+
+    A framework may have layers with and without the extra axis, which moves no value.
+    """
+    shape = stored.shape
+    if saved.transposed != own.transposed and len(shape) == 2:
+        return stored.transpose((1, 0))
+    if (axis := saved.extra_axis) is not None and len(shape) == ndim + 1 and shape[axis] == 1:
+        return stored.reshape(shape[:axis] + shape[axis + 1 :])
+    if (axis := own.extra_axis) is not None and len(shape) == ndim - 1:
+        return stored.reshape((*shape[:axis], 1, *shape[axis:]))
+    return stored

@@ -1,0 +1,1 @@
+"""Stored tensors, and what a checkpoint holds."""

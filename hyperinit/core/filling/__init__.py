@@ -1,0 +1,1 @@
+"""Filling: from a backend's description of a model to this rank's values."""

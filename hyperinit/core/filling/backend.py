@@ -1,0 +1,136 @@
+"""What a framework's adapter provides: it describes tensors, and installs their values."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from hyperinit.core.dtypes import Array, DType
+from hyperinit.core.filling.memory import host_array, thread_count
+from hyperinit.core.layout.boxes import Box, Shape
+from hyperinit.core.layout.specs import TensorSpec
+from hyperinit.core.origins import Origin
+from hyperinit.core.random.stream import Distribution, Key
+from hyperinit.core.recipes.base import Recipe
+
+
+@dataclass(kw_only=True)
+class TensorInfo:
+    """One tensor under one of its names. Tied tensors are several infos with one ``tensor``.
+
+    Attributes:
+        name: The path in the model, without the segments that wrappers add.
+        tensor: The framework's object.
+        spec: The global shape and dtype, and the layout that the framework's engine gave it.
+        recipe: ``None`` for a real tensor, `Unknown` for a deferred one that was not recorded.
+        kind: An attribute is any other deferred tensor that the model holds.
+        persistent: Whether checkpoints hold it.
+        rank: This process's rank, if ``spec`` has a mesh.
+        local: The recipe has the local shape, not the global one.
+        device: Where a real tensor is, or where a deferred one's engine wants it.
+        role: What it is in which kind of layer, such as ``"linear.weight"``. Other frameworks'
+            checkpoints are translated by this.
+        aliases: Other names that checkpoints may know it by.
+        origin: Its entry in `trace_origins`, from when the block ended.
+        holder: Anything that the backend wants back in `Backend.install`.
+    """
+
+    name: str
+    tensor: Any
+    spec: TensorSpec
+    recipe: Recipe | None = None
+    kind: Literal["parameter", "buffer", "attribute"] = "parameter"
+    persistent: bool = True
+    rank: int | None = None
+    local: bool = False
+    device: str | None = None
+    role: str | None = None
+    aliases: Sequence[str] = ()
+    origin: Origin | None = None
+    holder: Any = None
+
+
+class DeviceBuffer(ABC):
+    """Memory for one shard on an accelerator. Several threads fill disjoint boxes of it."""
+
+    @abstractmethod
+    def fill(self, box: Box, produce: Callable[[Array], None]) -> None:
+        """Let ``produce`` write a host array of the box's shape, and copy that to the device."""
+
+    def draw(
+        self, box: Box, distribution: Distribution, key: Key, offset: int, strides: Shape
+    ) -> bool:
+        """Compute a box on the device with the CPU's bits, or return ``False``."""
+        return False
+
+    def finish(self) -> None:
+        """Wait until all that was written has arrived."""
+        return
+
+
+class Backend(ABC):
+    """A framework's adapter. Devices are spelled "meta", "cpu", "gpu", "gpu:1", "npu:0", ..."""
+
+    types: tuple[type, ...]
+    """The base classes of the framework's models, tensors and devices."""
+
+    @abstractmethod
+    def init_on_device(self, device: str, include_buffers: bool) -> AbstractContextManager[object]:
+        """A block in which this thread's new parameters go to ``device``, or are deferred."""
+
+    @abstractmethod
+    def describe(self, model: Any) -> Iterable[TensorInfo]:
+        """Every tensor under every name, in the model's order, without allocating any."""
+
+    @abstractmethod
+    def install(self, info: TensorInfo, values: Any, device: str) -> None:
+        """Make ``values`` the tensor's memory, keeping the object. Shape and dtype may be new.
+
+        ``values`` came from `allocate`, or is a writable, contiguous array that maps a file.
+        """
+
+    @abstractmethod
+    def read(self, tensor: Any) -> Array:
+        """A real tensor's local values. The array may share its memory."""
+
+    @abstractmethod
+    def write(self, tensor: Any, values: Array) -> None:
+        """Overwrite a real tensor's local values in place."""
+
+    def allocate(self, shape: Shape, dtype: DType, device: str) -> Array | DeviceBuffer:
+        """Untouched, contiguous memory for one shard."""
+        return host_array(shape, dtype)
+
+    def finish(self, model: Any) -> None:
+        """Called once after all tensors of a `materialize` or `load` are in place."""
+        return
+
+    def spec_of(self, tensor: Any) -> TensorSpec:
+        """A tensor's global shape and dtype, and its engine's layout."""
+        return TensorSpec(tensor.shape, tensor.dtype)
+
+    def devices(self) -> Sequence[str]:
+        """The real devices that are present."""
+        return ["cpu"]
+
+    def default_device(self) -> str:
+        return "cpu"
+
+    def device_name(self, device: Any) -> str:
+        """The name of one of the framework's device objects."""
+        return str(device)
+
+    def seed(self) -> int:
+        """A seed taken from the framework's global generator."""
+        return int.from_bytes(os.urandom(8), "little")
+
+    def rank(self) -> int | None:
+        """This process's rank, if it has one."""
+        return int(os.environ["RANK"]) if os.environ.get("RANK", "").isdigit() else None
+
+    def _threads(self) -> int:
+        return thread_count(os.environ)

@@ -1,0 +1,174 @@
+"""The fill loop: allocate a shard, fill it from its recipe on several threads, install it."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+
+from hyperinit.core.dtypes import Array, DType
+from hyperinit.core.filling.backend import Backend, DeviceBuffer
+from hyperinit.core.filling.memory import HUGE_PAGE, host_array
+from hyperinit.core.filling.progress import progress_bar
+from hyperinit.core.filling.targets import Target, remember_layout
+from hyperinit.core.layout import boxes
+from hyperinit.core.layout.boxes import Box
+from hyperinit.core.random import kernel
+from hyperinit.core.random.stream import Key
+from hyperinit.core.recipes.base import Context, Mosaic, Recipe, View, viewed_box
+from hyperinit.core.recipes.kinds import Cast, Draw, Sampler, is_portable
+
+_SLAB_BYTES = 8 << 20  # one thread's task
+_INLINE_BYTES = 128 << 10  # Less than this is not worth handing to a thread.
+_STAGED_BYTES = 64 << 20  # of extra memory, for tensors that are written in place
+# Allocating this far ahead keeps the threads busy, and lets neighbours share huge pages.
+_AHEAD_BYTES = 1 << 30
+
+
+@dataclass
+class Job:
+    """Fill a target from a recipe that has its local shape."""
+
+    target: Target
+    recipe: Recipe
+    in_place: bool = False  # Write into a real tensor, once all of its values are at hand.
+    done: bool = False
+
+    @property
+    def dtype(self) -> DType:
+        """A real tensor keeps its own."""
+        return (self.target.spec if self.target.deferred else self.target.info.spec).dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.recipe.shape) * self.dtype.itemsize
+
+
+@dataclass
+class _Started:
+    job: Job
+    memory: Array | DeviceBuffer
+    slabs: list[Future[int]] = field(default_factory=list)
+
+
+def fill(
+    backend: Backend,
+    jobs: Sequence[Job],
+    keys: Mapping[int, Key],
+    *,
+    label: str,
+    progress: bool | None,
+    io_threads: int | None = None,
+) -> int:
+    """Run the jobs, and return the bytes that they read from files.
+
+    Whatever goes wrong, each tensor is either done or as it was.
+    ``io_threads`` is for recipes that wait more than they compute.
+    """
+    threads = io_threads or backend._threads()
+    pool = ThreadPoolExecutor(threads, "hyperinit")
+    running: deque[_Started] = deque()
+    reads: list[int] = []
+    ahead = 0
+
+    def complete_oldest() -> None:
+        nonlocal ahead
+        oldest = running.popleft()
+        for slab in oldest.slabs:
+            advance(slab.result())
+        install(backend, oldest.job, oldest.memory)
+        ahead -= oldest.job.nbytes
+
+    try:
+        with progress_bar(label, sum(j.nbytes for j in jobs), progress, backend.rank()) as advance:
+            for job in jobs:
+                limit = _STAGED_BYTES - job.nbytes if job.in_place else _AHEAD_BYTES
+                while running and ahead > limit:
+                    complete_oldest()
+                started = _Started(job, _allocate(backend, job))
+                small = job.nbytes < _INLINE_BYTES and not io_threads
+                # A framework replays on the caller's thread, and one tensor at a time.
+                inline = small or threads == 1 or not is_portable(job.recipe)
+                for task in _tasks(job, started.memory, Context(keys, reads=reads)):
+                    if inline:
+                        advance(task())
+                    else:
+                        started.slabs.append(pool.submit(task))
+                if started.slabs:
+                    running.append(started)
+                    ahead += job.nbytes
+                else:
+                    install(backend, job, started.memory)
+            while running:
+                complete_oldest()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return sum(reads)
+
+
+def install(backend: Backend, job: Job, memory: Array | DeviceBuffer) -> None:
+    """Hand a filled shard to its framework."""
+    target = job.target
+    if isinstance(memory, DeviceBuffer):
+        memory.finish()
+    if job.in_place and not isinstance(memory, DeviceBuffer):
+        backend.write(target.info.tensor, memory)
+    else:
+        backend.install(target.info, memory, target.device)
+    remember_layout(target)
+    job.done = True
+
+
+def _allocate(backend: Backend, job: Job) -> Array | DeviceBuffer:
+    if job.in_place:
+        memory: Array | DeviceBuffer = host_array(job.recipe.shape, job.dtype)
+    else:
+        memory = backend.allocate(job.recipe.shape, job.dtype, job.target.device)
+    if not isinstance(memory, DeviceBuffer) and memory.nbytes >= HUGE_PAGE // 4:
+        kernel.advise_huge_pages(memory)
+    return memory
+
+
+def _tasks(job: Job, memory: Array | DeviceBuffer, context: Context) -> Iterator[Callable[[], int]]:
+    """Calls that each fill one slab, and return its bytes."""
+    itemsize = job.dtype.itemsize
+
+    def fill_slab(recipe: Recipe, box: Box, place: Box) -> int:
+        if isinstance(memory, DeviceBuffer):
+            memory.fill(place, lambda out: recipe.fill(box, out, context))
+        else:
+            recipe.fill(box, memory[boxes.index_of(place)], context)
+        return boxes.volume(box) * itemsize
+
+    everything = boxes.whole(job.recipe.shape)
+    for recipe, box, place in _parts(job.recipe, everything, everything):
+        if isinstance(memory, DeviceBuffer) and _draw_on(memory, recipe, box, place, context):
+            yield partial(int, boxes.volume(box) * itemsize)
+            continue
+        for slab in boxes.slabs(boxes.shape_of(box), _SLAB_BYTES // itemsize, recipe.order):
+            yield partial(fill_slab, recipe, boxes.compose(box, slab), boxes.compose(place, slab))
+
+
+def _parts(recipe: Recipe, box: Box, place: Box) -> Iterator[tuple[Recipe, Box, Box]]:
+    """Open mosaics and plain windows, so that each part is filled in the way that suits it."""
+    if not boxes.volume(box):
+        return
+    if isinstance(recipe, Mosaic):
+        for piece in recipe.pieces_in(box):
+            yield from _parts(piece.recipe, piece.inner, boxes.compose(place, piece.box))
+    elif isinstance(recipe, View) and [a.dim for a in recipe.axes] == list(range(len(box))):
+        yield from _parts(recipe.base, viewed_box(recipe.axes, box), place)
+    elif isinstance(recipe, Cast) and not recipe.rounds:
+        yield from _parts(recipe.base, box, place)
+    else:
+        yield recipe, box, place
+
+
+def _draw_on(memory: DeviceBuffer, recipe: Recipe, box: Box, place: Box, context: Context) -> bool:
+    if not isinstance(recipe, Draw) or isinstance(recipe.distribution, Sampler):
+        return False
+    offset, strides = boxes.positions(recipe.shape, box)
+    return memory.draw(place, recipe.distribution, recipe.key(context), offset, strides)

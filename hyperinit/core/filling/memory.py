@@ -1,0 +1,44 @@
+"""The machine's resources, as the fill loop uses them."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from collections.abc import Mapping
+
+import numpy as np
+
+from hyperinit.core.dtypes import Array, DType
+from hyperinit.core.layout.boxes import Shape
+
+HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+
+
+def host_array(shape: Shape, dtype: DType) -> Array:
+    """Untouched memory, aligned for vector code."""
+    size = math.prod(shape) * dtype.itemsize
+    if size >= HUGE_PAGE and hasattr(mmap, "MAP_PRIVATE"):
+        # With no padding, the system merges neighbours: it allows only so many mappings.
+        return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype).reshape(shape)
+    raw = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % _CACHE_LINE
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def thread_count(environment: Mapping[str, str]) -> int:
+    """The cores that this process may use, capped by ``OMP_NUM_THREADS``."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    asked = environment.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return max(1, min(cores or 1, int(asked))) if asked.isdigit() else cores or 1
+
+
+def environment_at_start() -> Mapping[str, str]:
+    """As the process was launched with it, where the system can tell."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            entries = os.fsdecode(file.read()).split("\0")
+    except OSError:
+        return os.environ
+    return dict(entry.partition("=")[::2] for entry in entries)

@@ -1,0 +1,1 @@
+"""Recipes: lazy tensors that can produce any box of themselves."""
