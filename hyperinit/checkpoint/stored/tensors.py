@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
 
 import numpy as np
 
@@ -30,7 +31,7 @@ _PLAIN_DTYPES = re.compile(
 
 
 class StoredTensor:
-    """A tensor in a checkpoint. Indexing, ``.T`` and `concat` are lazy; ``numpy.asarray`` reads."""
+    """A tensor in a checkpoint. Its methods and `concat` are lazy; ``numpy.asarray`` reads."""
 
     __slots__ = ("_recipe", "_saved_by")
 
@@ -48,7 +49,20 @@ class StoredTensor:
     @property
     def T(self) -> StoredTensor:
         """The dimensions in reverse order."""
-        return StoredTensor(self._recipe.transpose(range(len(self.shape))[::-1]), self._saved_by)
+        return self.transpose()
+
+    def transpose(self, *axes: int | Sequence[int] | None) -> StoredTensor:
+        """The dimensions in the given order, by default in reverse, as in NumPy."""
+        numbered = np.empty(range(len(self.shape)))  # Each size is its dimension's number.
+        with _as_usage_error(f"Cannot transpose shape {self.shape} by {axes}"):
+            order = numbered.transpose(*cast(Any, axes)).shape
+        return StoredTensor(self._recipe.transpose(order), self._saved_by)
+
+    def reshape(self, *shape: int | Sequence[int]) -> StoredTensor:
+        """The same elements, in row-major order, in another shape. One size may be -1."""
+        with _as_usage_error(f"Cannot reshape shape {self.shape} to {shape}"):
+            new = np.broadcast_to(False, self.shape).reshape(*cast(Any, shape)).shape
+        return StoredTensor(self._recipe.reshape(new), self._saved_by)
 
     def __getitem__(self, index: Any) -> StoredTensor:
         """Takes integers, slices with positive steps, ``None`` and ``...``."""
@@ -61,6 +75,14 @@ class StoredTensor:
 
     def __repr__(self) -> str:
         return f"StoredTensor(shape={self.shape}, dtype={dtype_name(self)})"
+
+
+@contextmanager
+def _as_usage_error(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{what}: {error}.") from None
 
 
 def concat(tensors: Iterable[StoredTensor | Array], dim: int) -> StoredTensor:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from hyperinit.core.dtypes import Array, DType
+from hyperinit.core.errors import BackendError
 from hyperinit.core.filling.memory import host_array, thread_count
 from hyperinit.core.layout.boxes import Box, Shape
 from hyperinit.core.layout.specs import TensorSpec
@@ -131,6 +132,16 @@ class Backend(ABC):
     def rank(self) -> int | None:
         """This process's rank, if it has one."""
         return int(os.environ["RANK"]) if os.environ.get("RANK", "").isdigit() else None
+
+    def _set_recipe(self, info: TensorInfo, recipe: Recipe) -> None:
+        """Give a deferred tensor a new recipe, of its global shape, as a write in a block would."""
+        raise BackendError(
+            f"{type(self).__name__} cannot keep a checkpoint as a recipe. Load without defer=True."
+        )
+
+    def _all_gather(self, data: bytes) -> list[bytes] | None:
+        """A short message from every rank, in their order. ``None`` without a process group."""
+        return None
 
     def _threads(self) -> int:
         return thread_count(os.environ)

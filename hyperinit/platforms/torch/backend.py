@@ -14,11 +14,15 @@ from hyperinit.core.errors import UsageTypeError
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.platforms.torch import blocks, cells, internals, layouts, tensors
 from hyperinit.platforms.torch.arrays import CPU, as_array, as_tensor, torch_dtype
-from hyperinit.plugins import Backend, DeviceBuffer, TensorInfo, UsageError
+from hyperinit.plugins import Backend, DeviceBuffer, Recipe, TensorInfo, UsageError
 
 
 def _device(name: str) -> torch.device:
     return torch.device(name.replace("gpu", "cuda"))
+
+
+def _has_process_group() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
 class TorchBackend(Backend):
@@ -86,7 +90,16 @@ class TorchBackend(Backend):
         return cells.take_seed()
 
     def rank(self) -> int | None:
-        distributed = torch.distributed
-        if distributed.is_available() and distributed.is_initialized():
-            return int(distributed.get_rank())
-        return super().rank()
+        return int(torch.distributed.get_rank()) if _has_process_group() else super().rank()
+
+    def _set_recipe(self, info: TensorInfo, recipe: Recipe) -> None:
+        with internals.unrecorded():
+            tensors.set_recipe(info, recipe)
+
+    def _all_gather(self, data: bytes) -> list[bytes] | None:
+        if not _has_process_group():
+            return None
+        messages = [b""] * torch.distributed.get_world_size()
+        with internals.unrecorded():
+            torch.distributed.all_gather_object(messages, data)
+        return messages
