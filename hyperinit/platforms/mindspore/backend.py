@@ -10,9 +10,9 @@ from mindspore import Parameter, Tensor, nn
 
 from hyperinit import TensorSpec
 from hyperinit.core.dtypes import Array
-from hyperinit.platforms.mindspore import arrays, blocks, layouts, records, tensors
+from hyperinit.platforms.mindspore import arrays, blocks, layouts, ranks, records, tensors
 from hyperinit.platforms.mindspore.current import outside_blocks
-from hyperinit.plugins import Backend, TensorInfo
+from hyperinit.plugins import Backend, Recipe, TensorInfo
 
 
 class MindSporeBackend(Backend):
@@ -50,4 +50,11 @@ class MindSporeBackend(Backend):
         return records.take_seed()
 
     def rank(self) -> int | None:
-        return layouts.process_rank()
+        return ranks.process_rank()
+
+    def _set_recipe(self, info: TensorInfo, recipe: Recipe) -> None:
+        tensors.set_recipe(info, recipe)
+
+    def _all_gather(self, data: bytes) -> list[bytes] | None:
+        with outside_blocks():
+            return ranks.all_gather(data)

@@ -26,6 +26,7 @@ from hyperinit.platforms.mindspore.records import (
     pending_recipe,
     recipe_of,
     record_of,
+    waits,
     weight_recipe_of,
 )
 from hyperinit.platforms.mindspore.settling import settle
@@ -162,7 +163,7 @@ def _assign_value(original: Function, tensor: Any, value: Any) -> Any:
     if record is None:
         return original(tensor, value)
     deferred.defer(tensor, record.view())
-    if not record.recipe.random:  # It was real, and need not wait.
+    if not waits(record.recipe):  # It was real, and need not wait.
         deferred.realize(tensor)
     return tensor
 
@@ -216,7 +217,7 @@ def _insert_parameter(
 def _keep_statistic_real(name: str, parameter: Any) -> None:
     if is_running_statistic(name, parameter) and not _block().include_buffers:
         record = record_of(parameter)
-        if record and not record.recipe.random:
+        if record and not waits(record.recipe):
             deferred.realize(parameter)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -23,13 +22,6 @@ from hyperinit.plugins import Constant, Draw, Pointwise, Recipe, Replay, Sampler
 
 _GLOBAL_SHAPE = "_hyperinit_global_shape"
 _VIRTUAL_AXIS = "interleaved_parallel"
-
-
-def process_rank() -> int | None:
-    if communication.GlobalComm.INITED:
-        return int(communication.get_rank())
-    given = (os.environ.get(name, "") for name in ("RANK_ID", "RANK"))
-    return next((int(rank) for rank in given if rank.isdigit()), None)
 
 
 def spec_of(tensor: Any, shape: Sequence[int]) -> TensorSpec:

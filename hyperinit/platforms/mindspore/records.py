@@ -169,6 +169,11 @@ def weight_recipe_of(tensor: Any) -> Recipe:
     return recipe
 
 
+def waits(recipe: Recipe) -> bool:
+    """Whether its values come from the seed or from a checkpoint."""
+    return recipe.random or recipe.external
+
+
 def take_seed() -> int:
     """From NumPy's global generator, which ``set_seed`` seeds and the initialisers draw from."""
     return int(np.random.randint(1 << 63, dtype=np.int64))

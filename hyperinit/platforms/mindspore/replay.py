@@ -11,7 +11,7 @@ from mindspore import Parameter, Tensor
 from hyperinit.core.dtypes import Array, is_floating
 from hyperinit.platforms.mindspore.arrays import to_array, to_tensor
 from hyperinit.platforms.mindspore.current import outside_blocks
-from hyperinit.platforms.mindspore.records import Record, recipe_of, record_of, values_now
+from hyperinit.platforms.mindspore.records import Record, recipe_of, record_of, values_now, waits
 from hyperinit.plugins import Recipe, Replay, Values
 
 
@@ -51,7 +51,7 @@ def run_now(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
 def replay(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """A call's results: records if they depend on a draw, and real tensors otherwise."""
+    """A call's results: records if they depend on a draw or a file, and real tensors otherwise."""
     call = map_leaves((args, dict(kwargs)), lambda x: recipe_of(x) if isinstance(x, Tensor) else x)
     inputs = [leaf for leaf in leaves(call) if isinstance(leaf, Recipe)]
 
@@ -68,8 +68,8 @@ def replay(
             return attempt(*arrays)
 
     # MindSpore infers no shapes without running the operator.
-    results = run(*(_stand_in(each) if each.random else values_now(each) for each in inputs))
-    if not any(recipe.random for recipe in inputs):
+    results = run(*(_stand_in(each) if waits(each) else values_now(each) for each in inputs))
+    if not any(map(waits, inputs)):
         return results
     numbers = iter(range(len(list(leaves(results)))))
 

@@ -101,7 +101,8 @@ def _find_twins(cell: Any) -> None:
 
 def _must_wait(record: Record) -> bool:
     recipe = record.recipe
-    return bool(record.storage.holder or record.twin or recipe.random or unknown_in(recipe))
+    held = record.storage.holder or record.twin
+    return bool(held or recipe.random or recipe.external or unknown_in(recipe))
 
 
 def _adopt_new_draws(records: list[Record]) -> None:

@@ -10,19 +10,21 @@ from mindspore import Parameter, runtime
 
 from hyperinit import TensorSpec
 from hyperinit.core.dtypes import Array
-from hyperinit.platforms.mindspore import deferred, internals, layouts
+from hyperinit.core.layout.specs import held_spans
+from hyperinit.core.recipes.joining import cut
+from hyperinit.platforms.mindspore import deferred, internals, layouts, ranks
 from hyperinit.platforms.mindspore.arrays import to_tensor
 from hyperinit.platforms.mindspore.current import outside_blocks
 from hyperinit.platforms.mindspore.modules import cells_in, members
-from hyperinit.platforms.mindspore.records import pending_recipe, record_of
-from hyperinit.plugins import TensorInfo
+from hyperinit.platforms.mindspore.records import Record, pending_recipe, record_of
+from hyperinit.plugins import Recipe, TensorInfo
 
 # init_parameters passes over tensors on MindSpore's meta device that materialize would refuse.
 ONLY_INITIALISERS = ContextVar("ONLY_INITIALISERS", default=False)
 
 
 def describe(model: Any) -> Iterator[TensorInfo]:
-    rank = layouts.process_rank()
+    rank = ranks.process_rank()
     for name, tensor, kind, persistent, role in members(model):
         if ONLY_INITIALISERS.get() and tensor.is_meta and not tensor.has_init:
             continue
@@ -46,6 +48,12 @@ def describe(model: Any) -> Iterator[TensorInfo]:
             aliases=() if alias == name else (alias,),
             origin=record.origin if record else None,
         )
+
+
+def set_recipe(info: TensorInfo, recipe: Recipe) -> None:
+    if (index := layouts.block_index(info.tensor)) is not None:
+        recipe = cut(recipe, held_spans(info.spec, index))
+    deferred.defer(info.tensor, Record.of(recipe))
 
 
 def install(info: TensorInfo, values: Array, device: str) -> None:

@@ -11,6 +11,7 @@ from mindspore import Layout, Tensor, communication, nn, ops
 
 import hyperinit
 from hyperinit.platforms.mindspore import init_parameters
+from hyperinit.plugins import choice
 
 INPUTS = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
 
@@ -74,6 +75,10 @@ def main(folder):
         ((1, 1),), parameter_plan={"up.weight": layout("tp", "None"), "down.weight": (1, 2)}
     )
     save("sharded", hyperinit.materialize(sharded, seed=3))
+    message = bytes(range(256)) * communication.get_rank()
+    saved["gathered"] = [
+        each.hex() for each in choice.named("mindspore").adapter()._all_gather(message)
+    ]
     saved["own addresses"] = listening_addresses(os.getpid())
     saved["scheduler's addresses"] = listening_addresses((folder / "scheduler").read_text())
     np.savez(folder / f"rank{communication.get_rank()}", **saved)

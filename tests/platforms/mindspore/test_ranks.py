@@ -76,6 +76,11 @@ def test_a_training_step_is_that_of_one_process(ranks):
         np.testing.assert_allclose(joined(ranks, "trained", name), weights(model)[name], atol=1e-6)
 
 
+def test_messages_of_any_length_reach_every_rank(ranks):
+    for rank in ranks:
+        assert list(map(bytes.fromhex, rank["gathered"])) == [b"", bytes(range(256))]
+
+
 def test_every_process_listens_on_loopback_only(ranks):
     for rank in ranks:
         assert set(rank["own addresses"]) == set(rank["scheduler's addresses"]) == {"0100007F"}

@@ -5,10 +5,11 @@ from mindspore import Parameter, Tensor, mint, nn
 
 import hyperinit
 from hyperinit.core.filling.memory import host_array
-from hyperinit.plugins import as_dtype, choice
+from hyperinit.plugins import Values, as_dtype, choice
 from tests.platforms.mindspore.models import (
     assert_same,
     deferred,
+    deferring,
     holding,
     layer,
     materialized,
@@ -114,3 +115,33 @@ def test_pytorchs_names_and_shapes_are_translated_by_the_layers_type():
         *((name, name) for name in stored if name.startswith("mint_")),
     ]:
         assert_same(loaded[ours], stored[theirs])
+
+
+class Stored(Values):
+    """A stand-in for a tensor in a file, which counts its reads."""
+
+    def __init__(self, array):
+        super().__init__(array)
+        self.external, self.reads = True, 0
+
+    def fill(self, box, out, context):
+        self.reads += 1
+        super().fill(box, out, context)
+
+
+def test_a_stored_tensor_is_a_recipe_that_a_block_builds_on_and_never_reads(backend):
+    cell, stored = deferred(layer), Stored(np.arange(24, dtype=np.float32).reshape(6, 4))
+    backend._set_recipe(next(backend.describe(cell)), stored)
+    with deferring():
+        cell.register_buffer("sums", cell.weight.sum(1))
+        cell.moving_mean = Parameter(cell.weight[0] / 2, requires_grad=False)
+        cell.weight[5] = 0
+    assert not stored.reads
+    filled = weights(hyperinit.materialize(cell))
+    assert_same(filled["sums"], stored.array.sum(1))
+    assert_same(filled["moving_mean"], stored.array[0] / 2)
+    assert_same(filled["weight"], np.concatenate([stored.array[:5], 0 * stored.array[5:]]))
+
+
+def test_nothing_is_gathered_without_a_process_group(backend):
+    assert backend._all_gather(b"alone") is None
