@@ -15,7 +15,7 @@ from hyperinit.core.filling.memory import environment_at_start, thread_count
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.platforms.paddle import arrays, blocks, internals, layouts, tensors
 from hyperinit.platforms.paddle.current import outside_blocks, take_seed
-from hyperinit.plugins import Backend, DeviceBuffer, TensorInfo
+from hyperinit.plugins import Backend, DeviceBuffer, Recipe, TensorInfo
 
 
 class PaddleBackend(Backend):
@@ -73,6 +73,18 @@ class PaddleBackend(Backend):
             if paddle.distributed.get_world_size() > 1
             else super().rank()
         )
+
+    def _set_recipe(self, info: TensorInfo, recipe: Recipe) -> None:
+        with outside_blocks():
+            tensors.set_recipe(info, recipe)
+
+    def _all_gather(self, data: bytes) -> list[bytes] | None:
+        if not paddle.distributed.is_initialized():
+            return None
+        messages: list[bytes] = []
+        with outside_blocks():
+            paddle.distributed.all_gather_object(messages, data)
+        return messages
 
     def _threads(self) -> int:
         """Importing Paddle sets ``OMP_NUM_THREADS`` to 1 if the user had not set it."""

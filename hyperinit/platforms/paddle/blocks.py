@@ -67,6 +67,9 @@ def patches() -> Iterator[None]:
             stack.enter_context(patched(tensor, name, _recorded(name, getattr(tensor, name))))
         accessors = _recorded("data", data.__get__), _recorded("set_data", data.__set__)
         stack.enter_context(patched(tensor, "data", property(*accessors)))
+        for name in ("strides", "offset"):
+            getter = _recorded(name, vars(tensor)[name].__get__)
+            stack.enter_context(patched(tensor, name, property(getter)))
         getter = _in_block(place.__get__, functions.get_place)
         stack.enter_context(patched(tensor, "place", property(getter)))
         for kind in internals.SETTINGS:

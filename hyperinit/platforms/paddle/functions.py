@@ -172,7 +172,7 @@ def _settle_buffer(block: Block, layer: Any, name: str) -> None:
     if modules.is_running_statistic(layer, name) and name not in buffers:
         statistic = getattr(layer, name)
         record = block.record_of(statistic)
-        if record and not block.include_buffers and not record.recipe.random:
+        if record and not (block.include_buffers or record.recipe.random or record.recipe.external):
             settling.make_real([(statistic, record)])
     elif block.include_buffers and (buffer := buffers.get(name)) is not None:
         record = block.defer(buffer)

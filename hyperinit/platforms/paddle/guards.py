@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable
+from fractions import Fraction
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -93,6 +94,21 @@ def _detach(tensor: Any) -> Any:
     return alias
 
 
+class _NoAddress(Fraction):
+    """Code can compare it to find ties. It is no `int`, so that C cannot be made to read it."""
+
+    @property
+    def _as_parameter_(self) -> None:  # What `ctypes` asks for.
+        raise RecipeError(f"The tensor is deferred, so it has no memory to read. {_FILL_FIRST}")
+
+
+def address_of(tensor: Any) -> Fraction:
+    record = current_record(tensor)
+    assert record
+    offset = record.view.geometry.offset * record.view.dtype.itemsize if record.view else 0
+    return _NoAddress(offset - (id(record.memory) << 40))
+
+
 def _refuse_move(tensor: Any, *_: Any, **__: Any) -> None:
     raise RecipeError(
         f"Tensor {tensor.name!r} is deferred, so it cannot be moved to a device. Pass device= to "
@@ -129,6 +145,7 @@ _TENSOR_GUARDS: dict[str, Callable[..., Any]] = {
     "__deepcopy__": deep_copy,
     "cast": _cast,
     "detach": _detach,
+    "data_ptr": address_of,
     "contiguous": _refuse_read,  # `DataParallel` asks for it, to broadcast the weights.
     "numpy": _refuse_read,
     "item": _refuse_read,

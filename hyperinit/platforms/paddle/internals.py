@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -67,6 +68,7 @@ TENSOR_METHODS = (
     *("clone", "contiguous", "detach", "copy_", "set_tensor", "get_tensor", "numpy", "data_ptr"),
     *("_getitem_dygraph", "_setitem_dygraph", "_getitem_from_offset", "_copy_to"),
     *("_share_underline_tensor_to", "_set_impl", "_new_shared_tensor"),
+    *("is_contiguous", "stride", "get_strides", "_offset"),
     # These are written in Python, and check for storage or write to it by other means.
     *("set_value", "__bool__", "__float__", "__int__", "__index__", "__complex__", "__dlpack__"),
 )
@@ -183,6 +185,17 @@ def seeded(seed: int) -> Iterator[None]:
         yield
     finally:
         generator.set_state(state)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Paddle cannot be asked for its number of threads, which it takes from the environment."""
+    usual = os.environ.get("MKL_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or 1
+    core.set_num_threads(1)
+    try:
+        yield
+    finally:
+        core.set_num_threads(int(usual))
 
 
 def own_parameters(layer: Any) -> dict[str, Any]:

@@ -15,12 +15,12 @@ import numpy as np
 import paddle
 
 from hyperinit.core.errors import warn
-from hyperinit.platforms.paddle import arrays, internals, records
+from hyperinit.platforms.paddle import arrays, guards, internals, records
 from hyperinit.platforms.paddle.current import Block
 from hyperinit.platforms.paddle.records import Memory
-from hyperinit.platforms.paddle.replay import Call, record_call, tensors_in, write
+from hyperinit.platforms.paddle.replay import Call, record_call, tensors_in, write, zeros_for
 from hyperinit.platforms.paddle.writes import ELEMENTWISE, FORMULAS
-from hyperinit.plugins import Constant, Recipe, Unwritten, as_dtype
+from hyperinit.plugins import Constant, Recipe, Unwritten
 
 _RANDOM = {
     *("gaussian", "gaussian_inplace", "gaussian_inplace_", "truncated_gaussian_random"),
@@ -31,7 +31,10 @@ _RANDOM = {
 }
 _ALLOCATING = {"empty", "empty_like", "full", "full_like"}
 _LARGE = 1 << 16  # elements
-_NEEDS_SHAPE_ONLY = {"shape", "shape64", "numel", "is_empty"}
+_NEEDS_LAYOUT_ONLY = {
+    *("shape", "shape64", "numel", "is_empty"),
+    *("strides", "stride", "get_strides", "offset", "_offset", "is_contiguous"),
+}
 _NEEDS_VALUES = {
     *("numpy", "_getitem_from_offset", "__dlpack__"),
     *("__bool__", "__float__", "__int__", "__index__", "__complex__"),
@@ -59,11 +62,10 @@ def dispatch(block: Block, call: Call) -> Any:
     creates = block.defers and (call.name in _RANDOM or call.name in _ALLOCATING)
     if call.name == "get_tensor" or not (deferred or (creates and paddle.in_dynamic_mode())):
         return _run_real(block, call, tensors)
-    if call.name == "data_ptr":  # No address, but one that code can compare to find ties.
-        memory, view = deferred[0].memory, deferred[0].view
-        return -(id(memory) << 40) - (view.geometry.offset if view else 0)
-    if call.name in _NEEDS_SHAPE_ONLY:
-        return _run_real(block, call.map(_on_tensors(_zeros_like)), [])
+    if call.name == "data_ptr":
+        return guards.address_of(tensors[0])
+    if call.name in _NEEDS_LAYOUT_ONLY:
+        return _run_real(block, call.map(_on_tensors(lambda _: zeros_for(deferred[0]))), [])
     if _needs_values(block, call):
         return call.map(_on_tensors(block.read)).run()
 
@@ -101,10 +103,6 @@ def warn_of_real_draw(tensor: Any) -> None:
 
 def _on_tensors(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda each: change(each) if isinstance(each, paddle.Tensor) else each
-
-
-def _zeros_like(tensor: Any) -> Any:
-    return arrays.untouched_zeros(tuple(tensor.shape), as_dtype(tensor.dtype))
 
 
 def _run_real(block: Block, call: Call, tensors: list[Any]) -> Any:

@@ -69,11 +69,13 @@ def tensors_in(value: Any) -> list[Any]:
 
 
 @contextmanager
-def replaying(seed: int | None = None) -> Iterator[None]:
+def replaying(seed: int | None = None, *, random: bool = False) -> Iterator[None]:
     """Run Paddle plainly, wherever the caller is. Its generator stays as it was."""
+    # Sums and factorisations depend on the number of threads, and random weights must not.
+    threads = internals.one_thread() if random else nullcontext()
     generator = nullcontext() if seed is None else internals.seeded(seed)
     precision = paddle.amp.auto_cast(False) if paddle.is_autocast_enabled() else nullcontext()
-    with outside_blocks(), paddle.no_grad(), precision, generator:
+    with outside_blocks(), paddle.no_grad(), precision, generator, threads:
         yield
 
 
@@ -92,7 +94,7 @@ def record_call(block: Block, call: Call, written: Sequence[Any], *, random: boo
 
     def replay(output: Any) -> Recipe:
         position = next(index for index, each in enumerate(outputs) if each is output)
-        run = partial(_replay, kept, position, random)
+        run = partial(_replay, kept, position, random, any(each.random for each in inputs + seed))
         return Replay(tuple(output.shape), output.dtype, call.name.strip("_"), run, inputs + seed)
 
     def deferred_like(output: Any) -> Any:
@@ -139,10 +141,10 @@ def _run(kept: Call, tensors: Sequence[Any]) -> Any:
     return kept.map(lambda each: tensors[each.index] if isinstance(each, _Input) else each).run()
 
 
-def _replay(kept: Call, position: int, random: bool, *values: Array) -> Array:
+def _replay(kept: Call, position: int, draws: bool, random: bool, *values: Array) -> Array:
     """One tensor of a call: of its inputs as they are afterwards, followed by its results."""
-    with replaying(int(values[-1]) if random else None):
-        tensors = [arrays.to_tensor(each) for each in (values[:-1] if random else values)]
+    with replaying(int(values[-1]) if draws else None, random=random):
+        tensors = [arrays.to_tensor(each) for each in (values[:-1] if draws else values)]
         return arrays.to_array(tensors_in([tensors, _run(kept, tensors)])[position])
 
 
@@ -157,7 +159,7 @@ def _try(
 
     def attempt(on_zeros: bool) -> tuple[list[Any], list[int], Any]:
         stand_ins = [
-            _zeros_for(record) if record and on_zeros else _sample_of(recipe)
+            zeros_for(record) if record and on_zeros else _sample_of(recipe)
             for record, recipe in zip(records, inputs, strict=True)
         ]
         return stand_ins, [each.data_ptr() for each in stand_ins], _run(kept, stand_ins)
@@ -169,7 +171,7 @@ def _try(
         return attempt(on_zeros=False)
 
 
-def _zeros_for(record: Record) -> Any:
+def zeros_for(record: Record) -> Any:
     base, view = record.memory.recipe, record.view
     if view is None:
         return arrays.untouched_zeros(base.shape, base.dtype)

@@ -67,7 +67,9 @@ def _deferred_members(model: Any) -> list[tuple[Member, Record]]:
 
 def _must_wait(record: Record) -> bool:
     recipe = record.recipe
-    return bool(record.waits or record.is_buffer or recipe.random or unknown_in(recipe))
+    return bool(
+        record.waits or record.is_buffer or recipe.random or recipe.external or unknown_in(recipe)
+    )
 
 
 def make_real(sharing: Sequence[tuple[Any, Record]]) -> None:

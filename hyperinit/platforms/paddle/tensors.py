@@ -10,7 +10,9 @@ import numpy as np
 import paddle
 
 from hyperinit.core.dtypes import Array
+from hyperinit.core.layout.specs import held_spans
 from hyperinit.core.recipes import indexing
+from hyperinit.core.recipes.joining import cut
 from hyperinit.platforms.paddle import (
     aliases,
     arrays,
@@ -18,6 +20,7 @@ from hyperinit.platforms.paddle import (
     internals,
     layouts,
     modules,
+    replay,
     settling,
 )
 from hyperinit.platforms.paddle.current import BLOCKS, Block
@@ -93,6 +96,14 @@ class _LazyRecipes:
         recipe = cast(self._known[key], as_dtype(member.tensor.dtype))
         row = internals.padding_row(member.layer) if member.leaf == "weight" else None
         return recipe if row is None else indexing.write_index(recipe, row, 0)
+
+
+def set_recipe(info: TensorInfo, recipe: Recipe) -> None:
+    if info.local:  # One of fleet's layers, whose tensor is this rank's part.
+        recipe = cut(recipe, held_spans(info.spec, info.rank or 0))
+    block = Block("meta", False)
+    replay.write(block, info.tensor, recipe)
+    guards.guard_tensor(info.tensor)
 
 
 def device_name(place: Any) -> str:

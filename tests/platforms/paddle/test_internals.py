@@ -13,9 +13,9 @@ from hyperinit.platforms.paddle import internals, recorder, replay, writes
 
 def test_every_operation_that_we_name_exists():
     named = {*writes.FORMULAS, *replay._RESHAPING, *recorder._RANDOM, *recorder._NEEDS_VALUES}
-    named |= {*recorder._WRITTEN, *recorder._REBINDING, *recorder._NEEDS_SHAPE_ONLY}
+    named |= {*recorder._WRITTEN, *recorder._REBINDING, *recorder._NEEDS_LAYOUT_ONLY}
     known = {name for _, _, name in internals.operator_bindings()} | set(internals.TENSOR_METHODS)
-    assert named - known == {"set_data"}  # Our name for the setter of `Tensor.data`.
+    assert named - known == {"set_data", "strides", "offset"}  # These are properties.
     assert [name for name in internals.TENSOR_METHODS if not hasattr(paddle.Tensor, name)] == []
 
 
