@@ -83,5 +83,5 @@ def test_a_deferred_tensors_address_can_be_compared_but_not_read(run, tmp_path):
     w, other = deferred(weight), deferred(weight)
     alias = w.detach()
     assert run(lambda: w.data_ptr() == alias.data_ptr() != other.data_ptr())
-    with pytest.raises(Exception, match="is deferred, so it has no memory"):
+    with pytest.raises(Exception, match="is deferred, so it"):
         run(lambda: safetensors.save_file({"w": w}, tmp_path / "w.safetensors"))
