@@ -103,10 +103,10 @@ def positions(shape: Shape, box: Box) -> tuple[int, Shape]:
     return sum(span.start * n for span, n in pairs), tuple(span.step * n for span, n in pairs)
 
 
-def halves(shape: Shape) -> tuple[Box, Box]:
-    """Cut a shape in two along its first dimension that can be cut."""
+def halves(shape: Shape, dim: int | None = None) -> tuple[Box, Box]:
+    """Cut a shape in two, by default along its first dimension that can be cut."""
     box = whole(shape)
-    dim = next(dim for dim, size in enumerate(shape) if size > 1)
+    dim = next(dim for dim, size in enumerate(shape) if size > 1) if dim is None else dim
     before, span, after = box[:dim], box[dim], box[dim + 1 :]
     middle = len(span) // 2
     return (*before, span[:middle], *after), (*before, span[middle:], *after)
@@ -127,3 +127,23 @@ def of_run(shape: Shape, start: int, stop: int) -> Iterator[Box]:
             end = min(row_size, inside + stop - start)
             yield from ((range(row, row + 1), *rest) for rest in of_run(shape[1:], inside, end))
             start += end - inside
+
+
+def regrouped(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """For a reshape: the smallest groups of old and new dimensions that hold the same elements.
+
+    Dimensions of size 1 are in no group, and an empty tensor has none.
+    """
+    if not math.prod(old):
+        return []
+    rest_old, rest_new = (iter([d for d, n in enumerate(s) if n > 1]) for s in (old, new))
+    groups = []
+    for first in rest_old:
+        olds, news = [first], [next(rest_new)]
+        while lead := math.prod(old[d] for d in olds) - math.prod(new[d] for d in news):
+            if lead > 0:
+                news.append(next(rest_new))
+            else:
+                olds.append(next(rest_old))
+        groups.append((olds, news))
+    return groups
