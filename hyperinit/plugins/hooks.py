@@ -1,4 +1,4 @@
-"""The two hooks, and what a backend's plugin returns from its one."""
+"""The three hooks, and the registrations that plugins return from them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import pluggy
 if TYPE_CHECKING:
     from hyperinit.checkpoint.formats.interface import CheckpointFormat
     from hyperinit.checkpoint.loading.conventions import Convention
+    from hyperinit.checkpoint.loading.library import Library
     from hyperinit.core.filling.backend import Backend
 
 INTERFACE_VERSION = 1
@@ -39,6 +40,23 @@ class BackendRegistration:
     conventions: Mapping[str, Convention] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class LibraryRegistration:
+    """All that is known of a model library before it is imported.
+
+    Attributes:
+        name: The library's, for messages.
+        module: The one that defines its models. The plugin is not loaded until this is imported.
+        interface: The `INTERFACE_VERSION` that the plugin was written for, as a literal.
+        load: Imports the plugin's `Library`, and returns an instance of it.
+    """
+
+    name: str
+    module: str
+    interface: int
+    load: Callable[[], Library]
+
+
 @hookspec
 def hyperinit_backends() -> Iterable[BackendRegistration] | None:
     """Return the plugin's backends. Do not import their frameworks here."""
@@ -47,3 +65,8 @@ def hyperinit_backends() -> Iterable[BackendRegistration] | None:
 @hookspec
 def hyperinit_checkpoint_formats() -> Iterable[CheckpointFormat] | None:
     """Return the plugin's checkpoint formats."""
+
+
+@hookspec
+def hyperinit_libraries() -> Iterable[LibraryRegistration] | None:
+    """Return the plugin's model libraries. Do not import them here."""

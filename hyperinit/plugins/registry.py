@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +15,11 @@ import pluggy
 from hyperinit.core.errors import BackendError
 from hyperinit.core.filling.backend import Backend
 from hyperinit.plugins import hooks
-from hyperinit.plugins.hooks import INTERFACE_VERSION, BackendRegistration
+from hyperinit.plugins.hooks import INTERFACE_VERSION, BackendRegistration, LibraryRegistration
 
 if TYPE_CHECKING:
     from hyperinit.checkpoint.formats.interface import CheckpointFormat
+    from hyperinit.checkpoint.loading.library import Library
 
 GROUP = "hyperinit"
 
@@ -64,6 +65,29 @@ class KnownBackend:
         return adapter
 
 
+class KnownLibrary:
+    """A registered model library, whose rules are imported when first needed."""
+
+    def __init__(self, registration: LibraryRegistration) -> None:
+        self.registration = registration
+        self._rules: Library | None = None
+
+    @property
+    def imported(self) -> bool:
+        return _is_imported(self.registration.module)
+
+    def rules(self) -> Library:
+        """Loading without the rules could give wrong weights, so a broken plugin is an error."""
+        if self._rules is None:
+            try:
+                self._rules = self.registration.load()
+            except Exception as error:
+                raise BackendError(
+                    f"The plugin for {self.registration.name} cannot be used: {_in_words(error)}"
+                ) from error
+        return self._rules
+
+
 def _is_imported(name: str) -> bool:
     """Paddle can put a stand-in for torch into ``sys.modules``, so ask where the module is from."""
     module = sys.modules.get(name)
@@ -80,12 +104,13 @@ def _in_words(error: BaseException) -> str:
 
 
 class Registry:
-    """The backends and formats of the installed plugins, and why the others failed."""
+    """The backends, formats and libraries of the installed plugins, and why the others failed."""
 
     def __init__(self) -> None:
         from importlib.metadata import entry_points
 
         self.backends: dict[str, KnownBackend] = {}
+        self.libraries: dict[str, KnownLibrary] = {}
         self.failures: dict[str, str] = {}
         self._manager = pluggy.PluginManager(GROUP)
         self._manager.add_hookspecs(hooks)
@@ -99,7 +124,11 @@ class Registry:
             except (Exception, SystemExit) as error:
                 self.failures[entry.name] = f"Its plugin failed to load: {_in_words(error)}"
         for plugin, registration in self._ask("hyperinit_backends", BackendRegistration):
-            self._add(plugin, registration)
+            if self._accepts(plugin, registration, "backend", self.backends):
+                self.backends[registration.name] = KnownBackend(registration)
+        for plugin, registration in self._ask("hyperinit_libraries", LibraryRegistration):
+            if self._accepts(plugin, registration, "library", self.libraries):
+                self.libraries[registration.name] = KnownLibrary(registration)
 
     @functools.cached_property
     def formats(self) -> list[CheckpointFormat]:
@@ -120,17 +149,24 @@ class Registry:
             else:
                 yield from ((plugin, answer) for answer in answers)
 
-    def _add(self, plugin: str, registration: BackendRegistration) -> None:
+    def _accepts(
+        self,
+        plugin: str,
+        registration: BackendRegistration | LibraryRegistration,
+        kind: str,
+        taken: Container[str],
+    ) -> bool:
         name = registration.name
-        if name in self.backends:
-            self.failures[plugin] = f"Its plugin registers the backend {name!r}, which is taken."
+        if name in taken:
+            self.failures[plugin] = f"Its plugin registers the {kind} {name!r}, which is taken."
         elif registration.interface not in range(1, INTERFACE_VERSION + 1):
             self.failures[name] = (
                 f"Its plugin needs interface {registration.interface!r}, and this hyperinit has "
                 f"{INTERFACE_VERSION}. Upgrade hyperinit."
             )
         else:
-            self.backends[name] = KnownBackend(registration)
+            return True
+        return False
 
 
 @functools.cache

@@ -1,0 +1,163 @@
+"""Finds the libraries' models inside a model, and applies their rules to a checkpoint."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+from hyperinit.checkpoint.loading.fitting import Entry
+from hyperinit.checkpoint.loading.library import Library, folder_of
+from hyperinit.checkpoint.loading.prefixes import bridge
+from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of
+from hyperinit.core.filling.backend import TensorInfo
+from hyperinit.core.filling.targets import Target
+
+
+@dataclass
+class LibraryModel:
+    """One library's model, and its tensors by the names that the library knows them by."""
+
+    library: Library
+    model: Any
+    prefix: str  # what stands before those names in the whole model
+    targets: dict[str, Target]
+
+    @cached_property
+    def wanted(self) -> dict[str, TensorInfo]:
+        return {
+            name: replace(target.infos[target.names.index(self.prefix + name)], spec=target.spec)
+            for name, target in self.targets.items()
+        }
+
+
+@dataclass
+class Translation:
+    """What one library's rules would do to the keys that begin with ``prefix``."""
+
+    source: LibraryModel
+    prefix: str
+    removed: set[str]
+    added: dict[str, StoredTensor]
+    optional: set[Target]  # The library's loader does without them.
+    supplied: int  # how many of the model's tensors the checkpoint then holds
+    complete: bool  # No other prefix could do better.
+
+    def applied_to(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
+        return {key: each for key, each in entries.items() if key not in self.removed} | self.added
+
+    def tensors_in(self, entries: Mapping[str, Entry]) -> dict[str, StoredTensor]:
+        return _under(self.prefix, entries)
+
+
+def library_models(
+    libraries: Sequence[Library],
+    layers: Sequence[tuple[str, Any]],
+    targets: Sequence[Target],
+    entries: Mapping[str, Entry],
+) -> Iterator[LibraryModel]:
+    """``layers`` has parents before their children, each with the prefix of its tensors' names."""
+    for library in libraries:
+        found: list[str] = []
+        for prefix, layer in layers:
+            if not prefix.startswith(tuple(found)) and library.owns(layer):
+                found.append(prefix)
+                yield _placed(library, layer, prefix, targets)
+        if not found and (folder := folder_of(_under("", entries).values())):
+            whole = library._whole_model([layer for _, layer in layers], folder)
+            if whole is not None:
+                by_name = {name: target for target in targets for name in target.names}
+                yield LibraryModel(library, whole, "", by_name)
+
+
+def _placed(library: Library, model: Any, prefix: str, targets: Sequence[Target]) -> LibraryModel:
+    """``rename`` may give the model another prefix, and its layers other numbers."""
+    inside: dict[str, Target] = {}
+    prefixes: Counter[str] = Counter()
+    for target in targets:
+        for info, name in zip(target.infos, target.names, strict=True):
+            if info.name.startswith(prefix):
+                inside[name] = target
+                depth = info.name.count(".") - prefix.count(".") + 1
+                prefixes["".join(f"{segment}." for segment in name.split(".")[:-depth])] += 1
+    renamed = max(prefixes, key=prefixes.__getitem__, default=prefix)
+    own = {name[len(renamed) :]: each for name, each in inside.items() if name.startswith(renamed)}
+    return LibraryModel(library, model, renamed, own)
+
+
+def translate(
+    models: Iterable[LibraryModel],
+    targets: Sequence[Target],
+    entries: dict[str, Entry],
+    backend: str,
+) -> tuple[dict[str, Entry], list[Translation]]:
+    """The entries after the libraries' rules, and the translations that were applied.
+
+    One model's rules may happen to fit another's checkpoint. So the translation that supplies the
+    most goes first, and none is applied that leaves fewer of the whole model's tensors matched.
+    """
+    names = {name: target for target in targets for name in target.names}
+
+    def matched(keys: Collection[str]) -> int:
+        return len({names[name] for name in bridge(names, keys).pairs})
+
+    offers = filter(None, [_best(model, names, entries, backend) for model in models])
+    applied, spent = [], set[str]()
+    for offer in sorted(offers, key=lambda each: -each.supplied):
+        changed = offer.applied_to(entries)
+        same_keys = offer.removed == offer.added.keys()
+        if spent.isdisjoint(offer.removed) and (same_keys or matched(changed) >= matched(entries)):
+            entries = changed
+            spent |= offer.removed
+            applied.append(offer)
+    return entries, applied
+
+
+def _best(
+    model: LibraryModel, names: Collection[str], entries: Mapping[str, Entry], backend: str
+) -> Translation | None:
+    """The files are the library's own, or the whole model's, or those under one more prefix."""
+    paths = accumulate((f"{each}." for each in next(iter(entries), "").split(".")), initial="")
+    outer = [path for path in paths if all(key.startswith(path) for key in entries)]
+    others = set(names) - {model.prefix + name for name in model.targets}
+    offered = {key: entry for key, entry in entries.items() if key not in others}
+    best = None
+    for prefix in dict.fromkeys(each for start in outer for each in (start + model.prefix, start)):
+        tensors = _under(prefix, offered if prefix.endswith(model.prefix) else entries)
+        offer = _translation(model, prefix, tensors, backend) if tensors else None
+        if offer and offer.supplied > (best.supplied if best else 0):
+            best = offer
+            if best.complete:
+                break
+    return best
+
+
+def _translation(
+    model: LibraryModel, prefix: str, tensors: dict[str, StoredTensor], backend: str
+) -> Translation:
+    result = model.library.to_model(model.model, dict(tensors), model.wanted)
+    given = set(map(id, tensors.values()))
+    added = {
+        prefix + name: tensor if id(tensor) in given else StoredTensor(recipe_of(tensor), backend)
+        for name, tensor in result.items()
+        if tensor is not None and tensor is not tensors.get(name)
+    }
+    removed = {prefix + key for key, tensor in tensors.items() if result.get(key) is not tensor}
+    present = {name for name, tensor in result.items() if tensor is not None}
+    supplied = {model.targets[name] for name in present & model.targets.keys()}
+    optional = {model.targets[name] for name in (result.keys() - present) & model.targets.keys()}
+    needed = {target for target in model.targets.values() if target.info.persistent}
+    complete = needed <= supplied
+    return Translation(model, prefix, removed, added, optional, len(supplied), complete)
+
+
+def _under(prefix: str, entries: Mapping[str, Entry]) -> dict[str, StoredTensor]:
+    """No library saves the parts of tensor-parallel files, so those are left as they are."""
+    return {
+        key[len(prefix) :]: entry
+        for key, entry in entries.items()
+        if key.startswith(prefix) and isinstance(entry, StoredTensor)
+    }
