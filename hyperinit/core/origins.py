@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -21,6 +21,8 @@ class Origin:
     names: list[str]
     # By a draw's serial number: the tensor that owns it, and its number among that one's draws.
     owners: dict[int, tuple[Origin, int]] = field(default_factory=dict)
+    # Its names once a layer was shared or copied outside a block, if that gave it more.
+    late_names: list[str] = field(default_factory=list)
     # One for all of a model's origins: who has been filled with which key.
     keys_used: dict[Key, Origin] = field(default_factory=dict)
 
@@ -36,22 +38,42 @@ def trace_origins(
 
     ``earlier`` gives the origins that an earlier block traced for the same names.
     """
+    return assign_origins(tensors, earlier or {}, ())
+
+
+def assign_origins(
+    tensors: Iterable[tuple[str, object, Recipe]],
+    earlier: Mapping[str, Origin | None],
+    settled: Collection[str],
+) -> dict[str, Origin]:
+    """`trace_origins`. A draw belongs to the first tensor that it reaches.
+
+    The ``settled`` names were traced in this very model before, and keep the draws that they own:
+    adding a copy of a weight must not change the weight.
+    """
     by_name: dict[str, Origin] = {}
-    by_tensor: dict[int, tuple[object, Origin]] = {}
-    owners: dict[int, tuple[Origin, int]] = {}
+    by_tensor: dict[int, tuple[object, Origin, list[int]]] = {}
+    owner_of: dict[int, Origin] = {}
     keys_used: dict[Key, Origin] = {}
     for name, tensor, recipe in tensors:
         if id(tensor) not in by_tensor:
-            origin = Origin([], keys_used=keys_used)
             serials = [draw.serial for draw in draws_in(recipe)]
-            for number, serial in enumerate([each for each in serials if each not in owners]):
-                owners[serial] = (origin, number)
-            origin.owners = {serial: owners[serial] for serial in serials}
-            by_tensor[id(tensor)] = (tensor, origin)
-        by_name[name] = by_tensor[id(tensor)][1]
-        by_name[name].names.append(name)
-    present = set(earlier.values() if earlier else ())
-    for name, old in earlier.items() if earlier else ():
+            by_tensor[id(tensor)] = (tensor, Origin([], keys_used=keys_used), serials)
+        _, origin, serials = by_tensor[id(tensor)]
+        by_name[name] = origin
+        origin.names.append(name)
+        if name in settled and (old := earlier[name]):
+            for serial in serials:
+                if serial in old.owners and old.owners[serial][0] is old:
+                    owner_of.setdefault(serial, origin)
+    owners: dict[int, tuple[Origin, int]] = {}
+    for _, origin, serials in by_tensor.values():
+        own = [serial for serial in serials if owner_of.setdefault(serial, origin) is origin]
+        owners.update({serial: (origin, number) for number, serial in enumerate(own)})
+    for _, origin, serials in by_tensor.values():
+        origin.owners = {serial: owners[serial] for serial in serials}
+    present = set(earlier.values())
+    for name, old in earlier.items():
         if old and _remembers_more(old, by_name[name], present):
             by_name[name] = old
     return by_name

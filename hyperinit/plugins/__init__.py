@@ -7,7 +7,6 @@ from hyperinit.checkpoint.stored.tensors import stored_at
 from hyperinit.core.dtypes import as_dtype
 from hyperinit.core.errors import BackendError, CheckpointError, RecipeError, UsageError
 from hyperinit.core.filling.backend import Backend, DeviceBuffer, TensorInfo
-from hyperinit.core.filling.keys import compute_now
 from hyperinit.core.origins import Origin, outermost, trace_origins
 from hyperinit.core.random.stream import Normal, TruncatedNormal, Uniform
 from hyperinit.core.recipes.base import Recipe
@@ -23,7 +22,8 @@ from hyperinit.core.recipes.kinds import (
     cast,
 )
 from hyperinit.plugins.hooks import INTERFACE_VERSION, BackendRegistration, hookimpl
-from hyperinit.recording.blocks import Blocks, patched
+from hyperinit.recording.patching import Blocks, patched
+from hyperinit.recording.replay import compute_now
 
 __all__ = [
     "INTERFACE_VERSION",

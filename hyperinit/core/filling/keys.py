@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from hyperinit.core.dtypes import Array
 from hyperinit.core.errors import warn
 from hyperinit.core.filling.targets import Target
 from hyperinit.core.names import carried
 from hyperinit.core.origins import Origin
 from hyperinit.core.random.stream import Key, derive_key
-from hyperinit.core.recipes.base import Context, Recipe
 from hyperinit.core.recipes.kinds import draws_in
 
 
@@ -22,21 +20,25 @@ def draw_keys(targets: Sequence[Target], seed: int) -> dict[int, Key]:
             if info.origin:
                 names_now.setdefault(info.origin, []).append(name)
 
+    _warn_of_lost_holders(names_now)
+
     def name_of(owner: Origin, sharer: Origin) -> str:
         if len(names_now.get(owner, ())) >= len(owner.names):
             return names_now[owner][0]
         witness = owner if owner in names_now else sharer
         return carried(owner.names[0], witness.names, names_now[witness])
 
+    # A copy made outside a block has no origin, and its draws stay with those that have.
+    knower = {serial: origin for origin in reversed(names_now) for serial in origin.owners}
     keys: dict[int, Key] = {}
     taken: set[tuple[str, int]] = set()
     for target in targets:
-        origin = target.info.origin
         for draw in draws_in(target.info.recipe) if target.info.recipe else ():
             if draw.serial in keys:
                 continue
             name, number = target.name, 0
-            if origin:  # A draw that it does not know was made in a later block.
+            if origin := target.info.origin or knower.get(draw.serial):
+                # A draw that it does not know was made in a later block.
                 owner, number = origin.owners.get(draw.serial, (origin, 0))
                 name = name_of(owner, origin)
             while (name, number) in taken:
@@ -44,6 +46,18 @@ def draw_keys(targets: Sequence[Target], seed: int) -> dict[int, Key]:
             taken.add((name, number))
             keys[draw.serial] = derive_key(seed, name, number)
     return keys
+
+
+def _warn_of_lost_holders(names_now: Mapping[Origin, Sequence[str]]) -> None:
+    for origin, names in names_now.items():
+        late = origin.late_names
+        if len(names) < len(late) and origin.owners and carried(late[0], late, names) != names[0]:
+            warn(
+                f"The layer of {names[0]!r} was shared or copied outside a block, and its first "
+                f"holder, {late[0]!r}, has been deleted since. It gets other random values than "
+                "in the whole model. Share or copy it inside `with init_empty_weights():`."
+            )
+            return
 
 
 def warn_of_repeated_keys(targets: Iterable[Target], keys: Mapping[int, Key]) -> None:
@@ -63,16 +77,3 @@ def warn_of_repeated_keys(targets: Iterable[Target], keys: Mapping[int, Key]) ->
             "name. Fill the model in one call, or pass rename={'': 'the.part'} to give the name "
             "of the part, or rename={} if equal values are meant."
         )
-
-
-def compute_now(recipe: Recipe, take_seed: Callable[[], int]) -> Array:
-    """A recipe's values, for a constructor that reads them. Its draws keep these values."""
-    if unfixed := [draw for draw in draws_in(recipe) if draw.fixed_key is None]:
-        warn(
-            "The model's code read a random value while it was being deferred. That value was "
-            "fixed now from the framework's generator, so materialize's seed has no effect on it. "
-            "Seed that generator alike on every rank."
-        )
-        for draw in unfixed:
-            draw.fixed_key = derive_key(take_seed(), "", 0)
-    return recipe.compute(Context())

@@ -22,6 +22,16 @@ class Geometry(NamedTuple):
     strides: Shape
     offset: int = 0
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def end(self) -> int:
+        """One past the last element that it shows."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return self.offset + 1 + sum((size - 1) * stride for size, stride in pairs)
+
     def of(self, array: Array) -> Array:
         """The same view of a contiguous array."""
         strides = [stride * array.itemsize for stride in self.strides]
