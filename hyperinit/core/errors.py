@@ -46,6 +46,10 @@ class MismatchError(HyperinitError, ValueError):
     """A checkpoint does not fit the model."""
 
 
+class WeightsError(HyperinitError, RuntimeError):
+    """A model's tensors are not fit to train with."""
+
+
 class HyperinitWarning(UserWarning):
     """The category of all our warnings."""
 

@@ -5,6 +5,8 @@ A draw is a recipe, and so is a tensor in a checkpoint.
 
 from __future__ import annotations
 
+import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +22,7 @@ from hyperinit.core.random.stream import Key
 
 # The most elements that a recipe holds in one temporary array. It fits a core's cache.
 SCRATCH = 1 << 17
+_NOT_WORTH_CUTTING = 256  # elements
 
 
 @dataclass
@@ -203,8 +206,18 @@ class View(Recipe):
             out[...] = first.copy()
 
 
+class _Run(NamedTuple):
+    """The elements that span a box, in one group of dimensions that a reshape maps to another."""
+
+    old_dims: list[int]
+    new_dims: list[int]
+    first: int
+    length: int
+    strides: Shape  # of the box in it
+
+
 class Reshape(Recipe):
-    """A recipe in another shape. A box is cut out of the run of elements that spans it."""
+    """A recipe in another shape. A box is cut out of the runs of elements that span it."""
 
     def __init__(self, base: Recipe, shape: Shape) -> None:
         super().__init__(shape, base.dtype, base)
@@ -213,28 +226,60 @@ class Reshape(Recipe):
     def reshape(self, shape: Shape) -> Recipe:
         return self.base.reshape(shape)
 
-    def _span(self, box: Box) -> tuple[int, int, Shape]:
-        """The start and length of the run that spans a box, and the box's strides in it."""
-        first, strides = boxes.positions(self.shape, box)
-        length = 1 + sum((len(span) - 1) * step for span, step in zip(box, strides, strict=True))
-        return first, length, strides
+    def _runs(self, box: Box) -> list[_Run]:
+        runs = []
+        for old, new in boxes.regrouped(self.base.shape, self.shape):
+            part = tuple(box[dim] for dim in new)
+            first, strides = boxes.positions(tuple(self.shape[dim] for dim in new), part)
+            last = sum((len(span) - 1) * step for span, step in zip(part, strides, strict=True))
+            runs.append(_Run(old, new, first, last + 1, strides))
+        return runs
+
+    def _parts(self, runs: Sequence[_Run]) -> Iterator[tuple[Box, Box]]:
+        """The base's boxes that make up the runs, each with its place along every run."""
+        cuts = []
+        for run in runs:
+            shape = tuple(self.base.shape[dim] for dim in run.old_dims)
+            parts = list(boxes.of_run(shape, run.first, run.first + run.length))
+            ends = itertools.pairwise(itertools.accumulate([0, *map(boxes.volume, parts)]))
+            cuts.append(list(zip(parts, itertools.starmap(range, ends), strict=True)))
+        for chosen in itertools.product(*cuts):
+            spans = (span for part, _ in chosen for span in part)
+            box = tuple(next(spans) if size > 1 else range(1) for size in self.base.shape)
+            yield box, tuple(place for _, place in chosen)
 
     def needs(self, box: Box) -> Iterable[tuple[Recipe, Box]]:
-        first, length, _ = self._span(box)
-        return ((self.base, part) for part in boxes.of_run(self.base.shape, first, first + length))
+        # Whole rows: which draws reach a tensor numbers them, and so decides a seed's weights.
+        first, strides = boxes.positions(self.shape, box)
+        last = first + sum((len(span) - 1) * step for span, step in zip(box, strides, strict=True))
+        return ((self.base, part) for part in boxes.of_run(self.base.shape, first, last + 1))
 
     def fill(self, box: Box, out: Array, context: Context) -> None:
-        first, length, strides = self._span(box)
-        if length > SCRATCH:
-            for half in boxes.halves(out.shape):
+        runs = self._runs(box)
+        if (dim := self._dim_to_halve(out.shape, runs)) is not None:
+            for half in boxes.halves(out.shape, dim):
                 self.fill(boxes.compose(box, half), out[boxes.index_of(half)], context)
             return
-        run, done = np.empty(length, out.dtype), 0
-        for part in boxes.of_run(self.base.shape, first, first + length):
-            size = boxes.volume(part)
-            self.base.fill(part, run[done : done + size].reshape(boxes.shape_of(part)), context)
-            done += size
-        out[...] = np.ndarray(out.shape, run.dtype, run, 0, [s * run.itemsize for s in strides])
+        spanned = np.empty([run.length for run in runs], out.dtype)
+        for part, place in self._parts(runs):
+            self.base.fill(
+                part, spanned[boxes.index_of(place)].reshape(boxes.shape_of(part)), context
+            )
+        strides = [0] * out.ndim
+        for run, unit in zip(runs, spanned.strides, strict=True):
+            for dim, step in zip(run.new_dims, run.strides, strict=True):
+                strides[dim] = step * unit
+        out[...] = np.ndarray(out.shape, out.dtype, spanned, 0, strides)
+
+    def _dim_to_halve(self, shape: Shape, runs: Sequence[_Run]) -> int | None:
+        """Where to cut a box whose runs take too much memory, or would read a file in vain."""
+        spanned = math.prod(run.length for run in runs)
+        dims = [dim for dim, size in enumerate(shape) if size > 1]
+        if self.external and spanned > _NOT_WORTH_CUTTING:
+            for run in runs:
+                if 16 * run.length > 17 * math.prod(shape[dim] for dim in run.new_dims):
+                    return next(dim for dim in run.new_dims if shape[dim] > 1)
+        return dims[0] if spanned > SCRATCH * (16 if self.external else 1) else None
 
 
 class Piece(NamedTuple):
