@@ -56,7 +56,8 @@ class PaddleBackend(Backend):
             *paddle.device.get_available_device(),
             *paddle.device.get_available_custom_device(),
         ]
-        return list(dict.fromkeys(["cpu", *found]))
+        # Paddle lists a device that is alone of its kind without an index.
+        return list(dict.fromkeys(["cpu", *(d if ":" in d else f"{d}:0" for d in found if d != "cpu")]))
 
     def default_device(self) -> str:
         return str(paddle.get_device())

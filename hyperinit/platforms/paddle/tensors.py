@@ -10,9 +10,7 @@ import numpy as np
 import paddle
 
 from hyperinit.core.dtypes import Array
-from hyperinit.core.layout.specs import held_spans
 from hyperinit.core.recipes import indexing
-from hyperinit.core.recipes.joining import cut
 from hyperinit.platforms.paddle import (
     aliases,
     arrays,
@@ -99,8 +97,6 @@ class _LazyRecipes:
 
 
 def set_recipe(info: TensorInfo, recipe: Recipe) -> None:
-    if info.local:  # One of fleet's layers, whose tensor is this rank's part.
-        recipe = cut(recipe, held_spans(info.spec, info.rank or 0))
     block = Block("meta", False)
     replay.write(block, info.tensor, recipe)
     guards.guard_tensor(info.tensor)
@@ -112,15 +108,15 @@ def device_name(place: Any) -> str:
 
 
 def install(info: TensorInfo, values: Array, device: str) -> None:
-    tensor, local = info.tensor, arrays.to_tensor(values)
+    tensor, local, place = info.tensor, arrays.to_tensor(values), internals.place_named(device)
     if device != "cpu":
-        local = internals.copied_to(local, internals.place_named(device))
+        local = internals.copied_to(local, place)
     if tensor.is_dist():
         layout = {
             "process_mesh": tensor.process_mesh,
             "placements": internals.placements_of(tensor),
         }
-        local = paddle.Tensor(local, dims=list(tensor.shape), **layout)
+        local = paddle.Tensor(local, dims=list(tensor.shape), place=place, **layout)
     aliases.note_filled(tensor)
     internals.replace_storage(tensor, local)
     guards.release_tensor(tensor)
