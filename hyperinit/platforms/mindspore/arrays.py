@@ -20,6 +20,10 @@ def numpy_dtype(dtype: Any) -> DType:
     return as_dtype(internals.dtype_with_id(dtype) if isinstance(dtype, int) else dtype)
 
 
+def as_shape(sizes: Any) -> tuple[int, ...]:
+    return (sizes,) if isinstance(sizes, int) else tuple(map(int, sizes))
+
+
 def mindspore_dtype(dtype: DType) -> Any:
     if dtype.kind not in "biufc" and dtype != BFLOAT16:
         raise UsageError(f"MindSpore cannot hold {dtype} here. Use bfloat16 or a NumPy type.")

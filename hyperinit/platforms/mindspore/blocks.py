@@ -16,9 +16,8 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from hyperinit.core.dtypes import FLOAT32
-from hyperinit.core.random.stream import Distribution
-from hyperinit.platforms.mindspore import deferred, internals, recorder, replay
-from hyperinit.platforms.mindspore.arrays import mindspore_dtype, moved, numpy_dtype
+from hyperinit.platforms.mindspore import deferred, draws, internals, replay
+from hyperinit.platforms.mindspore.arrays import as_shape, mindspore_dtype, moved, numpy_dtype
 from hyperinit.platforms.mindspore.current import BLOCKS, Block, Notes, recording
 from hyperinit.platforms.mindspore.modules import is_running_statistic
 from hyperinit.platforms.mindspore.records import (
@@ -30,23 +29,9 @@ from hyperinit.platforms.mindspore.records import (
     weight_recipe_of,
 )
 from hyperinit.platforms.mindspore.settling import settle
-from hyperinit.plugins import Draw, Normal, Uniform, Unwritten, as_dtype, patched
+from hyperinit.plugins import Uniform, Unwritten, as_dtype, patched
 
 Function = Callable[..., Any]
-
-_STANDARD_NORMAL, _UNIT = Normal(0.0, 1.0), Uniform(0.0, 1.0)
-_DRAWING_PRIMITIVES: dict[str, Distribution] = {
-    "StandardNormal": _STANDARD_NORMAL,
-    "UniformReal": _UNIT,
-}
-# A real tensor's own methods fail to hand a deferred argument to its class.
-_COMBINING = (
-    *("add", "sub", "subtract", "mul", "div", "divide", "pow", "matmul", "mm", "dot", "clamp"),
-    *("maximum", "minimum", "masked_fill", "where", "expand_as", "view_as", "allclose"),
-    *("__add__", "__sub__", "__mul__", "__truediv__", "__pow__"),
-    *("__iadd__", "__isub__", "__imul__", "__itruediv__"),
-)
-_WRITING = ("copy_", "add_", "sub_", "mul_", "div_", "set_", "__setitem__")
 
 
 @contextmanager
@@ -84,12 +69,9 @@ def patches() -> Iterator[None]:
         wrap(Tensor, "asnumpy", _asnumpy)
         wrap(Tensor, "assign_value", _assign_value)
         stack.enter_context(patched(Tensor, "data", _data_property(Tensor.data)))
-        for name in _COMBINING:
-            wrap(Tensor, name, functools.partial(_combine, name))
-        for name in _WRITING:
-            wrap(Tensor, name, _write_real)
-        for name in ("normal_", "uniform_"):
-            wrap(Tensor, name, functools.partial(_draw_in_place, name))
+        for name in internals.NATIVE_METHODS:
+            wrap(Tensor, name, functools.partial(_call_method, name))
+        wrap(Tensor, "bernoulli_", _bernoulli_in_place)
         wrap(nn.Cell, "__init__", _note_cell)
         wrap(nn.Cell, "__setstate__", _note_cell)
         wrap(nn.Cell, "insert_param_to_cell", _insert_parameter)
@@ -97,9 +79,8 @@ def patches() -> Iterator[None]:
         wrap(nn.Embedding, "__init__", _init_embedding)
         wrap(*internals.RUN_OPERATOR, _run_primitive)
         wrap(*internals.EMPTY, _empty)
-        wrap(internals.RANDN, "__call__", functools.partial(_mint_draw, _STANDARD_NORMAL))
-        wrap(internals.RAND, "__call__", functools.partial(_mint_draw, _UNIT))
-        wrap(internals.NORMAL, "__call__", _mint_normal)
+        for operator in internals.SEEDED_OPERATORS.values():
+            wrap(operator, "__call__", _run_seeded)
         for module in internals.RECURRENT_MODULES:
             stack.enter_context(patched(module, "np", _RecordingNumPy()))
         yield
@@ -180,23 +161,21 @@ def _data_property(original: Any) -> property:
     return property(original.__get__, assign)
 
 
-def _combine(name: str, original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    if not record_of(tensor) and replay.holds_deferred((args, kwargs)):
-        tensor = deferred.new_tensor(Record.of(recipe_of(tensor)))
-        name = name.replace("__i", "__")  # The name on the left is bound to the result.
-        return getattr(tensor, name)(*args, **kwargs)
-    return original(tensor, *args, **kwargs)
-
-
-def _write_real(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    if not record_of(tensor) and replay.holds_deferred((args, kwargs)):
+def _call_method(name: str, original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """A real tensor's own methods would read a deferred argument as empty memory."""
+    if record_of(tensor) or not replay.holds_deferred((args, kwargs)):
+        return original(tensor, *args, **kwargs)
+    if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
         return replay.run_now(original, (tensor, *args), kwargs)
-    return original(tensor, *args, **kwargs)
+    # After ``x += y``, Python binds x to the result, so there is no need to write in place.
+    method = getattr(deferred.new_tensor(Record.of(recipe_of(tensor))), name.replace("__i", "__"))
+    return method(*args, **kwargs)
 
 
-def _draw_in_place(name: str, original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+def _bernoulli_in_place(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """The one random method that passes through no operator written in Python."""
     if not record_of(tensor):
-        recorder.warn_of_fixed_draw(name)
+        draws.warn_of_fixed_draw("bernoulli_")
     return original(tensor, *args, **kwargs)
 
 
@@ -259,47 +238,21 @@ def _init_embedding(original: Function, cell: Any, *args: Any, **kwargs: Any) ->
 
 
 def _run_primitive(original: Function, primitive: Any, name: str, args: Any) -> Any:
-    if name in _DRAWING_PRIMITIVES:
-        return _drawn(args[0], FLOAT32, _DRAWING_PRIMITIVES[name])
-    if replay.holds_deferred(args):  # MindSpore would miss those that are in a list.
+    # MindSpore would miss deferred tensors that are in a list.
+    if replay.holds_deferred(args) or draws.is_random(name, primitive):
         return deferred.operate(name, original, (primitive, name, args), {})
-    if recorder.is_random(name, primitive):
-        recorder.warn_of_fixed_draw(name)
     return original(primitive, name, args)
 
 
-def _drawn(shape: Any, dtype: object, distribution: Distribution) -> Any:
-    return deferred.new_tensor(Record.of(Draw(_sizes(shape), dtype, distribution)))
-
-
-def _sizes(shape: Any) -> tuple[int, ...]:
-    return (shape,) if isinstance(shape, int) else tuple(map(int, shape))
+def _run_seeded(original: Function, operator: Any, *args: Any, **kwargs: Any) -> Any:
+    return deferred.operate(operator.name, functools.partial(original, operator), args, kwargs)
 
 
 def _empty(original: Function, *sizes: Any, dtype: Any = None, **options: Any) -> Any:
     if not sizes or options.get("device") not in (None, "meta"):
         return original(*sizes, dtype=dtype, **options)
-    shape = _sizes(sizes[0] if len(sizes) == 1 else sizes)
+    shape = as_shape(sizes[0] if len(sizes) == 1 else sizes)
     return deferred.new_tensor(Record.of(Unwritten(shape, numpy_dtype(dtype or FLOAT32))))
-
-
-def _mint_draw(
-    distribution: Distribution,
-    original: Function,
-    primitive: Any,
-    shape: Any,
-    seed: Any,
-    offset: Any,
-    dtype: Any = None,
-    device: Any = None,
-) -> Any:
-    return _drawn(shape, dtype or FLOAT32, distribution)
-
-
-def _mint_normal(
-    original: Function, primitive: Any, mean: Any, std: Any, size: Any, *_: Any
-) -> Any:
-    return _drawn(size, FLOAT32, Normal(float(mean), float(std)))
 
 
 class _RecordingNumPy:
@@ -309,7 +262,7 @@ class _RecordingNumPy:
         return self if name == "random" and recording() else getattr(np, name)
 
     def uniform(self, low: float, high: float, size: Any) -> Any:
-        return _drawn(size, FLOAT32, Uniform(low, high))
+        return deferred.new_tensor(Record.of(draws.drawn(Uniform(low, high), size)))
 
     def randn(self, *shape: int) -> Any:
-        return _drawn(shape, FLOAT32, _STANDARD_NORMAL)
+        return deferred.new_tensor(Record.of(draws.drawn(draws.STANDARD_NORMAL, shape)))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import io
+import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
 from typing import Any
 
@@ -33,7 +35,24 @@ INSTANCE_NORMS = (_InstanceNorm,)
 PARAMETER_ARGUMENTS = (Parameter, "_get_parameter_new_args")
 RUN_OPERATOR = (importlib.import_module("mindspore.ops.primitive"), "_run_op")
 EMPTY = (importlib.import_module("mindspore.ops.functional_overload"), "_empty_instance")
-RANDN, RAND, NORMAL = _operators.Randn, _operators.RandExt, _operators.NormalFloatFloat
+# The operators behind ``mint`` that are handed a generator's state, by name.
+SEEDED_OPERATORS = {
+    name: kind
+    for name, kind in vars(_operators).items()
+    if isinstance(kind, type)
+    and issubclass(kind, mindspore.ops.Primitive)
+    and {"seed", "offset"} <= set(kind.__call__.__code__.co_varnames)
+}
+# The tensor methods that are written in C++. They look for the hook on ``self`` alone.
+NATIVE_METHODS = [
+    name
+    for name, method in vars(TensorPy).items()
+    if inspect.ismethoddescriptor(method)
+    and not isinstance(method, staticmethod)
+    and name not in vars(Tensor)
+    and re.fullmatch(r"[a-z].*|__(?!init|repr|str|.etstate).*", name)
+    and name != "assign_value_cpp"
+]
 # These draw their weights from NumPy, which they know as ``np``.
 RECURRENT_MODULES = [
     importlib.import_module(f"mindspore.nn.layer.{name}") for name in ("rnns", "rnn_cells")
@@ -146,6 +165,24 @@ def dtype_with_id(number: int) -> Any:
 def has_effect(primitive: Any, kind: str) -> bool:
     """``"mem"`` is for writing to an argument, ``"hidden"`` for using a generator."""
     return bool(primitive.attrs.get(f"side_effect_{kind}"))
+
+
+def without_seed(
+    name: str, primitive: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Sequence[Any], bool]:
+    """A random operator's other arguments, and whether the model's code chose its seed."""
+    if name in SEEDED_OPERATORS:
+        call = inspect.signature(SEEDED_OPERATORS[name].__call__).bind(None, *args, **kwargs)
+        call.apply_defaults()
+        unwanted = ("self", "seed", "offset", "device")
+        operands = [value for key, value in call.arguments.items() if key not in unwanted]
+        return operands, int(call.arguments["seed"]) != mindspore.initial_seed()
+    first, second = primitive.attrs["seed"], primitive.attrs.get("seed2", -1)
+    # After set_seed, a call without a seed gets the next of a sequence that starts from 0.
+    step = _seeds.keyConstant[0] ^ _seeds.keyConstant[2]
+    following = (seed for (_, start), seed in _seeds._KERNEL_SEED.items() if start == 0)
+    automatic = {_seeds._truncate_seed(seed - step) for seed in following}
+    return args, max(first, second) > 0 and second not in automatic
 
 
 def has_layout_hooks(tensor: Any) -> bool:

@@ -11,21 +11,17 @@ from typing import Any
 from mindspore import Tensor, ops
 
 from hyperinit.core.dtypes import FLOAT32, DType, is_floating
-from hyperinit.core.errors import warn
 from hyperinit.core.recipes.indexing import write_index
 from hyperinit.core.recipes.joining import concatenated_if_alike
-from hyperinit.platforms.mindspore import internals, replay, views, writes
+from hyperinit.platforms.mindspore import draws, internals, replay, views, writes
 from hyperinit.platforms.mindspore.arrays import numpy_dtype
 from hyperinit.platforms.mindspore.current import recording
 from hyperinit.platforms.mindspore.records import Record, Step, recipe_of, record_of
 from hyperinit.plugins import (
     Constant,
-    Draw,
-    Normal,
     Pointwise,
     Recipe,
     RecipeError,
-    Uniform,
     Unknown,
     Unwritten,
     cast,
@@ -36,9 +32,6 @@ Operand = Recipe | float
 _EMPTIED = (
     "was given new memory by to_empty(), and nothing wrote it. Leave that call out: materialize "
     "allocates."
-)
-_RANDOM = re.compile(
-    r"Rand|Bernoulli|Cauchy|Dropout|Multinomial|Exponential|Poisson|Uniform|Normal(?!ize)"
 )
 _OTHER_VIEWS = re.compile(r"View|^(Split|Chunk|Narrow|Slice|Squeeze|Flatten|Transpose|Expand)")
 
@@ -53,19 +46,6 @@ def still_deferred(what: str) -> RecipeError:
 def label(tensor: Any) -> str:
     name = getattr(tensor, "name", None)
     return f"Parameter {name!r}" if name else f"A tensor of shape {tensor.shape}"
-
-
-def is_random(name: str, primitive: object) -> bool:
-    hidden = isinstance(primitive, ops.Primitive) and internals.has_effect(primitive, "hidden")
-    return hidden or bool(_RANDOM.search(name))
-
-
-def warn_of_fixed_draw(name: str) -> None:
-    warn(
-        f"The model's code ran {name} while it was being deferred. Its random values were fixed "
-        "now from MindSpore's generator, so materialize's seed has no effect on them. Call "
-        "mindspore.set_seed alike on every rank."
-    )
 
 
 def _scaled(operand: Operand, alpha: float) -> Operand:
@@ -102,18 +82,11 @@ def _filled(old: Recipe, value: Any) -> Recipe:
     return _copied(old, value)
 
 
-def _drawn(kind: type[Normal | Uniform], old: Recipe, first: Any, second: Any, *_: Any) -> Recipe:
-    drawn = old.dtype if is_floating(old.dtype) else FLOAT32
-    return cast(Draw(old.shape, drawn, kind(float(first), float(second))), old.dtype)
-
-
 _OVERWRITES: dict[str, Callable[..., Recipe]] = {
     "": _copied,  # Assign
     "Copy": _copied,
     "Fill": _filled,
     "Zero": partial(_filled, value=0),
-    "Normal": partial(_drawn, Normal),
-    "Uniform": partial(_drawn, Uniform),
 }
 _LIKE = {"ZerosLike": 0, "OnesLike": 1}
 
@@ -125,24 +98,33 @@ def _stem(name: str) -> str:
 def operate(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    random = is_random(name, args[0])
-    in_place = name.startswith("Inplace")
-    if isinstance(primitive := args[0], ops.Primitive):  # The older way to call.
+    in_place, primitive = name.startswith("Inplace"), None
+    if args and isinstance(args[0], ops.Primitive):  # The older way to call.
+        primitive = args[0]
         in_place = internals.has_effect(primitive, "mem")
         if in_place and not name.startswith(("Assign", "Scatter", "Inplace")):
             raise _unrecordable(name) if recording() else _first_deferred(args, kwargs)
         function, args = partial(_call_primitive, function, primitive, in_place), args[2]
     target = record_of(args[0])
+    random = draws.is_random(name, primitive)
     if in_place and target:
-        writes.write(target, partial(_changed, name, function, args[1:], kwargs, random))
+        change = (
+            partial(_redrawn, name, args, kwargs)
+            if random
+            else partial(_changed, name, function, args[1:], kwargs)
+        )
+        writes.write(target, change)
         return args[0]
     if not in_place and (result := _structure(name, args, kwargs)) is not None:
         return result
     if not recording():
         raise _first_deferred(args, kwargs)
+    if random and not in_place and (recipe := draws.recipe_for(name, primitive, args, kwargs)):
+        return Record.of(recipe)
     if random:
-        warn_of_fixed_draw(name)
-    if random or in_place:  # A real tensor may have views, so it cannot be deferred now.
+        draws.warn_of_fixed_draw(name)
+    # A real tensor may have views, so a write cannot defer it.
+    if random or in_place:
         return replay.run_now(function, args, kwargs)
     results = replay.replay(name, function, args, kwargs)
     if target and _OTHER_VIEWS.search(name):
@@ -171,20 +153,25 @@ def _read_only(result: Any) -> Record:
     return record.view(Step(lambda base: base, views.refuse_write))
 
 
+def _redrawn(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], old: Recipe) -> Recipe:
+    if (new := draws.recipe_for(name, None, args, kwargs)) is None:
+        raise _unrecordable(name)
+    return new
+
+
 def _changed(
     name: str,
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    random: bool,
     old: Recipe,
 ) -> Recipe:
     if overwrite := _OVERWRITES.get(_stem(name)):
         return overwrite(old, *args, **kwargs)
     new = _pointwise(name, (old, *args), kwargs)
-    if new is None and not random:
+    if new is None:
         new = replay.replay_write(name, function, old, args, kwargs)
-    if new is None or new.shape != old.shape:
+    if new.shape != old.shape:
         raise _unrecordable(name)
     return cast(new, old.dtype)
 

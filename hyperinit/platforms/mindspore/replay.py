@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from hyperinit.platforms.mindspore.arrays import to_array, to_tensor
 from hyperinit.platforms.mindspore.current import outside_blocks
 from hyperinit.platforms.mindspore.records import Record, recipe_of, record_of, values_now, waits
 from hyperinit.plugins import Recipe, Replay, Values
+
+# The operators whose results' shapes depend on the values of their arguments.
+_SHAPED_BY_VALUES = re.compile(r"NonZero|Unique|Bincount|Range|ListDiff|Segment|NonMaxSuppression")
 
 
 def leaves(tree: Any) -> Iterator[Any]:
@@ -67,10 +71,10 @@ def replay(
         except SystemError:  # With NumPy 2, a process's first operator can raise this, once.
             return attempt(*arrays)
 
+    if not any(map(waits, inputs)) or _is_shaped_by_values(name, call[0]):
+        return run(*map(values_now, inputs))
     # MindSpore infers no shapes without running the operator.
     results = run(*(_stand_in(each) if waits(each) else values_now(each) for each in inputs))
-    if not any(map(waits, inputs)):
-        return results
     numbers = iter(range(len(list(leaves(results)))))
 
     def recorded(result: Any) -> Any:
@@ -85,6 +89,19 @@ def replay(
         return Record.of(Replay(result.shape, result.dtype, name, output, inputs))
 
     return map_leaves(results, recorded)
+
+
+def _is_shaped_by_values(name: str, args: Sequence[Any]) -> bool:
+    def waiting(tree: Any) -> list[Recipe]:
+        return [leaf for leaf in leaves(tree) if isinstance(leaf, Recipe) and waits(leaf)]
+
+    if name in ("__getitem__", "Index"):
+        return any(index.dtype == bool for index in waiting(args[1:]))
+    if name in ("MaskedSelect", "RepeatInterleaveTensor"):
+        return bool(waiting(args[1]))
+    if name == "OneHotExt":
+        return bool(args[1] == -1)
+    return bool(_SHAPED_BY_VALUES.match(name))
 
 
 def replay_write(

@@ -18,9 +18,6 @@ from hyperinit.platforms.mindspore import internals
     [
         (*internals.PARAMETER_ARGUMENTS, "data rc init_param"),
         (*internals.RUN_OPERATOR, "obj op_name args"),
-        (internals.RANDN, "__call__", "self shape seed offset dtype device"),
-        (internals.RAND, "__call__", "self shape seed offset dtype device"),
-        (internals.NORMAL, "__call__", "self mean std size seed offset"),
         (
             nn.Embedding,
             "__init__",

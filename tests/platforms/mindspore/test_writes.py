@@ -94,6 +94,10 @@ REPLAYED = [
     "w.set_data(w.max(1, return_indices=True)[0])",
     "w.set_data(ops.tril(w))",
     "w.set_data(row.expand_as(w) * w)",
+    "w.set_data(w[Tensor(RAMP) > 0])",
+    "w.set_data(row[w.argmax(1)])",
+    "w.set_data(row.index_select(0, w.argmax(1)))",
+    "w.set_data(row.outer(w[0]))",
     "w[w > 0] = 0",
     "w[Tensor([1, 2])] = 4",
     "ops.ScatterUpdate()(w, Tensor([1]), row[None])",
@@ -140,6 +144,12 @@ def test_code_on_a_weight_without_randomness(code):
         ("w.set_data(mint.normal(0.0, 1.0, (6, 4)))", "pass"),
         ("w.set_data(mint.empty(6, 4).normal_())", "pass"),
         ("w.set_data(ops.normal((6, 4), 1.0, 2.0))", "w.set_data(w * 2 + 1)"),
+        ("w.set_data(mint.randn_like(w))", "pass"),
+        (
+            "w.set_data(mint.normal(row + w * 0, 2.0))",
+            "w.set_data(mint.randn_like(w) * 2 + (row + w * 0))",
+        ),
+        ("w.set_data(mint.rand_like(Tensor(RAMP)))", "w.uniform_()"),
         ("w.set_data(ops.rand(6, 4))", "w.uniform_()"),
         ("w.set_data(mint.rand((6, 4)))", "w.uniform_()"),
     ],
@@ -154,7 +164,7 @@ def test_code_that_the_cpu_build_cannot_check(code, same_as):
 @pytest.mark.parametrize(
     "code",
     [
-        "w.bernoulli_(0.5)",
+        "w.random_()",
         "w[0].broadcast_to((2, 4))[0] = 1",
         "ops.split(w, 2)[0][0] = 1",
         "w[0].add_(w)",
