@@ -154,6 +154,12 @@ class LocalPath(CheckpointPath):
                 return None
         return memoryview(pages)[skipped:]
 
+    def check_unchanged(self) -> None:
+        """Raise unless this is still the file that was opened."""
+        with self._explained():
+            if _identity_of(os.stat(self.path)) != self._identity:
+                raise changed(self)
+
     def _check_unchanged(self, file: io.FileIO, cut_short: bool = False) -> None:
         if cut_short or _identity_of(os.fstat(file.fileno())) != self._identity:
             raise changed(self)

@@ -12,9 +12,10 @@ from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.errors import CheckpointError
 from hyperinit.core.layout import boxes
-from hyperinit.core.layout.boxes import Box, Shape
+from hyperinit.core.layout.boxes import Box, Shape, regrouped
 from hyperinit.core.random import kernel
 from hyperinit.core.recipes.base import Axis, Context, Recipe, reaching, walk
+from hyperinit.core.recipes.external import External
 
 REMOTE_THREADS = 8
 REQUEST_BYTES = 4 << 20
@@ -28,12 +29,24 @@ _REQUEST_GAP_BYTES = 256 << 10  # Fetching less than this in vain is faster than
 _windows = threading.BoundedSemaphore(8)
 
 
-class InFile(Recipe):
+class InFile(External):
     """A recipe whose bytes lie in one file."""
 
     def __init__(self, file: CheckpointPath, shape: Sequence[int], dtype: DType) -> None:
         super().__init__(shape, dtype)
         self.file = file
+
+    @property
+    def source(self) -> str:
+        return str(self.file)
+
+    @property
+    def remote(self) -> bool:
+        return self.file._local is None
+
+    def prepare(self) -> None:
+        if local := self.file._local:
+            local.check_unchanged()
 
 
 class FileRange(InFile):
@@ -56,6 +69,18 @@ class FileRange(InFile):
             if axis.dim is not None and shape[axis.dim] > 1:
                 strides[axis.dim] = axis.step * stride
         return FileRange(self.file, offset, shape, self.dtype, tuple(strides))
+
+    def reshape(self, shape: Shape) -> Recipe:
+        """Still one range, unless dimensions are merged that do not follow each other."""
+        strides = [0] * len(shape)
+        for ours, theirs in regrouped(self.shape, shape):
+            sizes, steps = [self.shape[d] for d in ours], [self.strides[d] for d in ours]
+            if steps != [steps[-1] * each for each in boxes.row_major_strides(tuple(sizes))]:
+                return super().reshape(shape)
+            inner = boxes.row_major_strides(tuple(shape[dim] for dim in theirs))
+            for dim, step in zip(theirs, inner, strict=True):
+                strides[dim] = step * steps[-1]
+        return FileRange(self.file, self.offset, shape, self.dtype, tuple(strides))
 
     def fill(self, box: Box, out: Array, context: Context) -> None:
         pairs = list(zip(box, self.strides, strict=True))
@@ -151,6 +176,10 @@ class Lazy(InFile):
         if self._found is None:
             self._found = self._find()
         return self._found
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.resolve()
 
     def fill(self, box: Box, out: Array, context: Context) -> None:
         self.resolve().fill(box, out, context)
