@@ -3,6 +3,7 @@
 from hyperinit.checkpoint.formats.interface import CheckpointFormat
 from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.loading.conventions import Convention
+from hyperinit.checkpoint.loading.library import Library
 from hyperinit.checkpoint.stored.tensors import stored_at
 from hyperinit.core.dtypes import as_dtype
 from hyperinit.core.errors import BackendError, CheckpointError, RecipeError, UsageError
@@ -21,7 +22,12 @@ from hyperinit.core.recipes.kinds import (
     Values,
     cast,
 )
-from hyperinit.plugins.hooks import INTERFACE_VERSION, BackendRegistration, hookimpl
+from hyperinit.plugins.hooks import (
+    INTERFACE_VERSION,
+    BackendRegistration,
+    LibraryRegistration,
+    hookimpl,
+)
 from hyperinit.recording.patching import Blocks, patched
 from hyperinit.recording.replay import compute_now
 
@@ -38,6 +44,8 @@ __all__ = [
     "Convention",
     "DeviceBuffer",
     "Draw",
+    "Library",
+    "LibraryRegistration",
     "Normal",
     "Origin",
     "Pointwise",
