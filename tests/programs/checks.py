@@ -1,14 +1,19 @@
 """What must hold for every program. Each check raises if it does not."""
 
 import contextlib
+import functools
+import re
 
 import numpy as np
 
+from hyperinit import Mesh, Shard, ShardPlan
 from tests.programs.dialects import NUMPY, dialect
+from tests.programs.generator import PARAMETERS, Dice
 from tests.programs.running import run, tensors, weights
 
 _DRAWS = ("randn", "rand", "truncated", "around")
 _DRAWS_IN_PLACE = ("normal_", "uniform_")
+_WRITE = re.compile(r"^( *)(\w+_\(|data\().*", re.MULTILINE)
 
 
 def _noting_draws(words, drawn):
@@ -89,14 +94,38 @@ def _equals(program, words, plain):
     _assert_alike(found, expected, 0.05 if "float16" in program else 1e-4)
 
 
+def equals_numpy(program, backend):
+    _equals(program, dialect(backend), NUMPY)
+
+
 def equals_plain_construction(program, backend):
-    # On MindSpore's CPU build, writes do not reach through views. NumPy's do.
-    _equals(program, dialect(backend), NUMPY if backend == "mindspore" else dialect(backend))
+    words = plain = dialect(backend)
+    if backend == "mindspore":
+        # Its CPU build writes through no view, so NumPy judges the writes, and MindSpore the rest.
+        equals_numpy(program, backend)
+        program = _WRITE.sub(r"\1pass", program)
+        plain = words | {"data": lambda x: x, "copy_": lambda x, values: x.set_data(values)}
+    _equals(program, words, plain)
 
 
 def stage_equals_whole(program, backend):
-    words = dialect(backend)
     building, _, rest = program.partition("whole(m)\n")
     *deletions, fill = rest.splitlines()
     if deletions:
-        _assert_alike(weights(program, words), weights(building + fill, words))
+        # A view of a parameter takes its dtype, unless the stage has lost that parameter.
+        fill = re.sub(r", dtype='\w+'", "", fill)
+        stage = weights("\n".join([building, *deletions, fill]), dialect(backend))
+        _assert_alike(stage, weights(building + fill, dialect(backend)))
+
+
+def shard_equals_slice(program, backend):
+    words, dice = dialect(backend), Dice(program.splitlines()[-1])  # Shrinking keeps that line.
+    axis, rank = dice.pick([0, -1]), dice.below(3)
+    plan = ShardPlan(Mesh(tp=3), {"*": Shard(axis)}, rank=rank)
+    whole = weights(program := re.sub(r", stage=\d", "", program), words)
+    if parameters := [path for path in whole if path.endswith(PARAMETERS)]:
+        shards = weights(program, words | {"fill": functools.partial(words["fill"], plan=plan)})
+        for path in parameters:
+            rows = -(-whole[path].shape[axis] // 3)
+            expected = np.split(whole[path], [rows, 2 * rows], axis)[rank]
+            _assert_alike({path: shards[path]}, {path: expected})

@@ -12,9 +12,8 @@ import hyperinit
 
 
 def _common(backend):
-    def fill(model, seed, dtype=None, stage=0):
-        rename = {"": f"stage{stage}"} if stage else None
-        hyperinit.materialize(model, seed=seed, dtype=dtype, rename=rename)
+    def fill(model, stage=0, **options):
+        hyperinit.materialize(model, rename={"": f"stage{stage}"} if stage else None, **options)
 
     return {
         "block": functools.partial(hyperinit.init_empty_weights, backend=backend),
@@ -24,6 +23,13 @@ def _common(backend):
         "data": lambda tensor: tensor.detach(),
         "clone": lambda tensor: tensor.clone(),
         "erfinv": lambda tensor: tensor.erfinv(),
+        "tanh": lambda tensor: tensor.tanh(),
+        "permute": lambda tensor, order: tensor.permute(*order),
+        "narrow": lambda tensor, axis, start, length: tensor.narrow(axis, start, length),
+        "unsqueeze": lambda tensor, axis: tensor.unsqueeze(axis),
+        "chunk": lambda tensor, parts, axis: tensor.chunk(parts, axis),
+        "unbind": lambda tensor, axis: tensor.unbind(axis),
+        "broadcast": lambda tensor, shape: tensor.broadcast_to(shape),
         "normal_": lambda tensor, mean, std: tensor.normal_(mean, std),
         "uniform_": lambda tensor, low, high: tensor.uniform_(low, high),
         "fill_": lambda tensor, number: tensor.fill_(number),
@@ -49,6 +55,7 @@ def _torch():
         "cast": lambda tensor, dtype: tensor.to(getattr(torch, dtype)),
         "clamp": torch.clamp,
         "concat": torch.cat,
+        "where": torch.where,
         "from_numpy": torch.tensor,
         "to_numpy": lambda tensor: tensor.detach().float().numpy(),
     }
@@ -69,7 +76,21 @@ def _paddle():
     def truncated(shape):
         return created(shape, "float32", nn.initializer.TruncatedNormal(std=0.5)).detach()
 
+    def sliced(tensor, axis, start, length):
+        return tensor[(*[slice(None)] * axis, slice(start, start + length))]
+
+    def narrow(tensor, *where):
+        """Paddle's own forgets the offset of a view."""
+        return sliced(tensor, *where) if tensor.offset else tensor.narrow(*where)
+
+    def chunk(tensor, parts, axis):
+        """Paddle's own makes copies."""
+        length = tensor.shape[axis] // parts
+        return [sliced(tensor, axis, part * length, length) for part in range(parts)]
+
     return _common("paddle") | {
+        "narrow": narrow,
+        "chunk": chunk,
         "Layer": nn.Layer,
         "linear": lambda size: nn.Linear(size, size),
         "parameter": parameter,
@@ -81,6 +102,7 @@ def _paddle():
         "cast": paddle.cast,
         "clamp": paddle.clip,
         "concat": paddle.concat,
+        "where": paddle.where,
         "scale_": lambda tensor, number: tensor.scale_(number),
         "copy_": lambda tensor, other: paddle.assign(other, tensor),
         "from_numpy": paddle.to_tensor,
@@ -95,15 +117,13 @@ def _mindspore():
 
     from hyperinit.platforms.mindspore import init_parameters
 
-    common = _common("mindspore")
-
-    def fill(model, seed, dtype=None, stage=0):
+    def fill(model, stage=0, **options):
         if stage:
-            init_parameters(model, stage, seed=seed)
+            init_parameters(model, stage, **options)
         else:
-            common["fill"](model, seed, dtype)
+            hyperinit.materialize(model, **options)
 
-    return common | {
+    return _common("mindspore") | {
         "fill": fill,
         "Layer": nn.Cell,
         "linear": lambda size: nn.Dense(size, size),
@@ -118,6 +138,7 @@ def _mindspore():
         "cast": lambda tensor, dtype: tensor.astype(getattr(mindspore, dtype)),
         "clamp": ops.clamp,
         "concat": ops.cat,
+        "where": ops.where,
         "from_numpy": Tensor,
         "to_numpy": lambda tensor: np.array(tensor.astype(mindspore.float32).asnumpy()),
     }
@@ -138,6 +159,16 @@ NUMPY = {
     "full": lambda shape, number: np.full(shape, number, "float32"),
     "clamp": np.clip,
     "concat": np.concatenate,
+    "where": np.where,
+    "tanh": np.tanh,
+    "permute": np.transpose,
+    "narrow": lambda array, axis, start, length: np.split(array, [start, start + length], axis)[1],
+    "unsqueeze": np.expand_dims,
+    "chunk": np.split,
+    "unbind": lambda array, axis: [
+        part.squeeze(axis) for part in np.split(array, array.shape[axis], axis)
+    ],
+    "broadcast": np.broadcast_to,
     "fill_": np.ndarray.fill,
     "scale_": operator.imul,
     "add_": operator.iadd,

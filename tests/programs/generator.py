@@ -1,7 +1,7 @@
 """Writes small programs that build a model ``m``, in words that every dialect knows.
 
-The stored digests are of these very programs, so a pinned program must never change. Give a new
-kind of statement to `Writer.unpinned` only.
+The stored digests are of these very programs, so they must never change. A new kind of statement
+goes into wider.py.
 """
 
 import copy
@@ -57,8 +57,8 @@ class Layer:
 class Writer:
     """Keeps the outline of the model that the lines so far would build, so that the next fits."""
 
-    def __init__(self, seed, pinned):
-        self.dice, self.pinned = Dice(seed), pinned
+    def __init__(self, seed):
+        self.dice = Dice(seed)
         self.lines, self.depth = [], 0
         self.name, self.root = "m", Layer()
         self.variables = []  # tensors that no layer holds, by name
@@ -151,7 +151,7 @@ class Writer:
             return f"full({tensor.shape}, {self.dice.pick(NUMBERS)})", tensor
         if self.dice.chance(0.15):
             tensor.dtype = self.dice.pick(HALVES)
-        return _as(self.value(tensor.shape), tensor), tensor
+        return in_dtype_of(self.value(tensor.shape), tensor), tensor
 
     # Statements. One that finds nothing to work on writes nothing.
 
@@ -235,11 +235,11 @@ class Writer:
             case 2:
                 self.say(f"{self.dice.pick(['fill_', 'scale_', 'scale_'])}({target}, {number})")
             case 3:
-                self.say(f"add_({target}, {_as(self.value(shape, 1), tensor)})")
+                self.say(f"add_({target}, {in_dtype_of(self.value(shape, 1), tensor)})")
             case 4:
-                self.say(f"copy_({target}, {_as(self.value(shape, 1), tensor)})")
+                self.say(f"copy_({target}, {in_dtype_of(self.value(shape, 1), tensor)})")
             case _:
-                value = self.dice.pick([number, _as(self.value(shape, 1), tensor)])
+                value = self.dice.pick([number, in_dtype_of(self.value(shape, 1), tensor)])
                 self.say(f"data({path}){region or '[:]'} = {value}")
 
     def write_parameter(self):
@@ -288,23 +288,21 @@ class Writer:
         self.depth -= 1
 
     def later_block(self):
-        self.variables, self.may_derive = [], not self.pinned
+        self.variables, self.may_derive = [], False
         statements = {self.write_parameter: 5, self.tie_in_place_of_another: 2}
         statements |= {self.add_layer: 1, self.add_parameter: 1}
         self.block(statements, 1 + self.dice.below(4))
 
-    def unpinned(self):
-        """What the first release got wrong, and what has been added since."""
-        self.dice.pick([self.tie, self.share_or_copy, self.tie_in_place_of_another])()
+    def after_the_block(self):
+        self.dice.pick([self.later_block, self.later_block, self.tie_in_place_of_another])()
 
     def program(self):
         self.block(self.building(), 3 + self.dice.below(10), creates=True)
         for _ in range(self.dice.below(3)):
-            changes = [self.later_block, self.later_block, self.tie_in_place_of_another]
-            self.dice.pick(changes if self.pinned else [*changes, self.unpinned])()
+            self.after_the_block()
         if self.dice.chance(0.1):
             self.say("m = deepcopy(m)")
-        self.say("whole(m)")
+        self.say("whole(m)")  # It does nothing, but marks where a stage parts from the whole.
         for _ in range(self.dice.pick([0, 0, 1, 1, 2])):
             self.delete()
         options = ["", "", "", "", ", dtype='bfloat16'", ", dtype='float16'", ", stage=2"]
@@ -316,9 +314,9 @@ def _holds(whole, shape):
     return len(whole) >= len(shape) and all(map(int.__ge__, whole[::-1], shape[::-1]))
 
 
-def _as(code, tensor):
+def in_dtype_of(code, tensor):
     return code if tensor.dtype == "float32" else f"cast({code}, {tensor.dtype!r})"
 
 
-def program(seed, pinned=False):
-    return Writer(seed, pinned).program()
+def program(seed):
+    return Writer(seed).program()

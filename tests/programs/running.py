@@ -1,7 +1,10 @@
 """Runs a program, and reads the weights that it leaves."""
 
 import hashlib
+import math
 import warnings
+
+import numpy as np
 
 import hyperinit
 from tests.programs.generator import ATTRIBUTES, BUFFERS, CHILDREN, PARAMETERS
@@ -9,7 +12,12 @@ from tests.programs.generator import ATTRIBUTES, BUFFERS, CHILDREN, PARAMETERS
 
 def run(program, words):
     """The model that a program builds. A warning of hyperinit's is an error."""
-    variables = {"whole": lambda model: None, **words}
+
+    def table(shape, start):
+        values = np.arange(start, start + math.prod(shape), dtype="float32") * 37 % 101 / 50 - 0.99
+        return words["from_numpy"](values.reshape(shape))
+
+    variables = {"whole": lambda model: None, "table": table, **words}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", hyperinit.HyperinitWarning)

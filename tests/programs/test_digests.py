@@ -16,7 +16,7 @@ ROWS = list(csv.DictReader(Path(__file__).with_name("digests.csv").read_text().s
 
 
 def test_the_generator_writes_the_pinned_programs():
-    written = [digest(program(int(row["seed"]), pinned=True).encode()) for row in ROWS]
+    written = [digest(program(int(row["seed"])).encode()) for row in ROWS]
     assert len(set(written)) == 300
     assert written == [row["program"] for row in ROWS]
 
@@ -34,6 +34,6 @@ def test_the_generator_writes_the_pinned_programs():
     ],
 )
 def test_a_program_keeps_its_weights(backend, seed, stored):
-    source = program(seed, pinned=True)
+    source = program(seed)
     print(source)
     assert weights_digest(source, dialect(backend)) == stored
