@@ -23,25 +23,32 @@ from hyperinit.core.recipes.kinds import Replay, Unknown, Values
 from hyperinit.plugins import choice
 
 
-def read_entries(checkpoint: object, wanted: Collection[str], add: bool) -> dict[str, Entry]:
-    """The weights, without any training state that is nested beside them."""
+def opened(checkpoint: object, *, download: bool = True) -> Contents | Mapping[Any, Any]:
     if isinstance(checkpoint, str | os.PathLike):
-        checkpoint = open_contents(checkpoint)
-    elif not isinstance(checkpoint, Mapping):
+        return open_contents(checkpoint, download=download)
+    if not isinstance(checkpoint, Contents | Mapping):
         raise UsageTypeError(
             "A checkpoint is a path, a URL or a mapping from names to tensors, not "
             f"{type(checkpoint).__qualname__}."
         )
+    return checkpoint
+
+
+def read_entries(
+    checkpoint: object, wanted: Collection[str], add: bool, *, download: bool = True
+) -> dict[str, Entry]:
+    """The weights, without any training state that is nested beside them."""
+    checkpoint = opened(checkpoint, download=download)
     contents = contents_of(checkpoint) if isinstance(checkpoint, Checkpoint) else checkpoint
     if isinstance(contents, Contents) and contents.is_difference and not add:
         raise UsageError(
             f"{contents.where} holds differences, not weights. Load the base weights first, and "
             "then this with mode='add'."
         )
-    return weights_of(checkpoint, _as_stored, wanted)
+    return weights_of(checkpoint, as_stored, wanted)
 
 
-def _as_stored(value: Any) -> StoredTensor | None:
+def as_stored(value: Any) -> StoredTensor | None:
     if isinstance(value, StoredTensor):
         return value
     if isinstance(value, np.ndarray | np.generic):

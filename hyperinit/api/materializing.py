@@ -1,19 +1,22 @@
-"""Random initialisation of a deferred model."""
+"""Filling a deferred model from its recipes."""
 
 from __future__ import annotations
 
 from typing import TypeVar
 
+from hyperinit.api.narrowing import warn_of_narrowing
 from hyperinit.core.errors import listing, warn
+from hyperinit.core.filling.derived import warn_of_stale
 from hyperinit.core.filling.jobs import (
     following_jobs,
     recipe_jobs,
-    refuse_unseeded_sharding,
     seeded,
+    warn_of_discarded_recipes,
 )
 from hyperinit.core.filling.keys import warn_of_repeated_keys
-from hyperinit.core.filling.loop import fill
+from hyperinit.core.filling.running import run
 from hyperinit.core.filling.targets import find_targets, warn_if_renumbered
+from hyperinit.core.filling.turns import turn
 from hyperinit.core.layout.plans import ShardPlan
 from hyperinit.core.layout.specs import as_int
 from hyperinit.core.names import Rename
@@ -38,9 +41,10 @@ def materialize(
 
     Args:
         model: A model built under `init_empty_weights`, sharded or not.
-        seed: Required with anything sharded. The default comes from the framework's generator.
+        seed: Required if a sharded model has random recipes. The default comes from the
+            framework's generator.
         device: The default is the mesh's, else the framework's. Real buffers move there too.
-        dtype: The type of floating-point parameters.
+        dtype: The type of floating-point parameters, or a mapping of glob patterns to types.
         plan: The layout of tensors that the framework's engine has not sharded.
         rename: Gives a tensor's name in the whole model: a function, or a mapping of prefixes.
         progress: Show a bar. The default is to, on rank 0 at a terminal, if the work is long.
@@ -49,22 +53,25 @@ def materialize(
     backend = known.adapter()
     seed = None if seed is None else as_int(seed, "seed")
     place = choice.real_device(device, known)
-    targets = find_targets(backend, model, device=place, dtype=dtype, plan=plan, rename=rename)
-    jobs = recipe_jobs(targets)
-    if jobs or all(target.info.kind != "parameter" for target in targets):
-        if rename is None:
-            warn_if_renumbered(targets)
-        if seed is None and jobs:
-            refuse_unseeded_sharding(targets)
-        with seeded(backend, model, targets, jobs, seed) as keys:
+    with turn(model):
+        targets = find_targets(backend, model, device=place, dtype=dtype, plan=plan, rename=rename)
+        jobs = recipe_jobs(targets)
+        warn_of_discarded_recipes(targets)
+        if jobs or all(target.info.kind != "parameter" for target in targets):
             if rename is None:
-                warn_of_repeated_keys(targets, keys)
-            jobs = following_jobs(backend, targets) + jobs
-            fill(backend, jobs, keys, label="Initialising", progress=progress)
-    elif whole := [target.info.name for target in targets if target.needs_cutting]:
-        warn(
-            f"Nothing in the model is deferred, so the plan was not applied to {listing(whole)}. "
-            "Build it under init_empty_weights()."
-        )
-    backend.finish(model)
+                warn_if_renumbered(targets)
+            warn_of_narrowing(known, model, targets, dtype)
+            with seeded(backend, model, targets, jobs, seed) as keys:
+                if rename is None:
+                    warn_of_repeated_keys(targets, keys)
+                warn_of_stale(model, targets, {})
+                label = "Loading" if any(job.recipe.external for job in jobs) else "Initialising"
+                jobs = following_jobs(backend, targets) + jobs
+                run(backend, jobs, keys, label=label, progress=progress)
+        elif whole := [target.info.name for target in targets if target.needs_cutting]:
+            warn(
+                f"Nothing in the model is deferred, so the plan was not applied to {listing(whole)}"
+                ". Build it under init_empty_weights()."
+            )
+        backend.finish(model)
     return model

@@ -45,3 +45,7 @@ def _named(spelling: str) -> DType:
 def is_floating(dtype: DType) -> bool:
     """Whether this is a real floating-point type, bfloat16 and float8 included."""
     return "float" in dtype.name
+
+
+def is_float8(dtype: DType) -> bool:
+    return dtype.itemsize == 1 and is_floating(dtype)

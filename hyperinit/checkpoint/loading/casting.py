@@ -2,9 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from hyperinit.core.dtypes import DType, is_floating
+from hyperinit.checkpoint.stored.scales import unpacked
+from hyperinit.checkpoint.stored.tensors import StoredTensor, saver_of, scaling_of
+from hyperinit.core.dtypes import DType, is_float8, is_floating
+from hyperinit.core.filling.targets import Target
+
+
+def dequantized_for(targets: Sequence[Target], entries: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries with their scales applied and left out, unless the model is quantised too."""
+    endings = {_ending(name) for target in targets for name in target.names}
+    packed = any(
+        each.info.spec.dtype == "uint8" and each.name.endswith("blocks") for each in targets
+    )
+    result = dict(entries) if packed else unpacked(entries)
+    stored = {key: entry for key, entry in result.items() if isinstance(entry, StoredTensor)}
+    scalings = {key: scaling for key, each in stored.items() if (scaling := scaling_of(each))}
+    scales = [key for key, scaling in scalings.items() if scaling.values is None]
+    if any(is_float8(each.spec.dtype) for each in targets) or endings & {*map(_ending, scales)}:
+        return result
+    for key, (values, own_scales) in scalings.items():
+        if values is None:
+            del result[key]
+        elif not endings.intersection(map(_ending, own_scales)):
+            result[key] = StoredTensor(values, saver_of(stored[key]))
+    return result
+
+
+def _ending(name: str) -> str:
+    """Enough of a name to tell a quantiser's scale from a norm's, whatever its prefix."""
+    *layers, leaf = name.split(".")
+    return ".".join([*layers[-1:], leaf]) if leaf == "scale" else leaf
 
 
 def scales_among(keys: Iterable[str]) -> dict[str, str]:

@@ -68,6 +68,8 @@ class HeldPart(Mosaic):
 
 def sample_of(shape: Shape) -> Spans:
     """A few rows from all over a tensor, or the starts of those that are long."""
+    if not shape:
+        return []
     rows = range(0, shape[0], max(shape[0] // _SAMPLED_ROWS, 1))
     start = next(boxes.slabs(shape[1:], _SAMPLED_LENGTH), boxes.whole(shape[1:]))
     return [[range(row, row + 1) for row in rows], *([span] for span in start)]
@@ -77,7 +79,7 @@ def same_values(first: Recipe, second: Recipe, reads: list[int]) -> bool:
     """Compare bit for bit, a slab at a time. Of two dtypes, the narrower one counts."""
     if first.shape != second.shape:
         return False
-    if _whereabouts(first) == _whereabouts(second):
+    if same_bytes(first, second):
         return True
     dtype: DType = min(first.dtype, second.dtype, key=lambda each: each.itemsize)
     context = Context(reads=reads)
@@ -86,6 +88,11 @@ def same_values(first: Recipe, second: Recipe, reads: list[int]) -> bool:
         == second.compute(context, box, dtype).tobytes()
         for box in boxes.slabs(first.shape, _COMPARED_AT_ONCE, first.order)
     )
+
+
+def same_bytes(first: Recipe, second: Recipe) -> bool:
+    """Whether both are read from one place, so that nothing need be compared."""
+    return first.shape == second.shape and _whereabouts(first) == _whereabouts(second)
 
 
 def _whereabouts(recipe: Recipe) -> object:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeAlias
 
 from hyperinit.checkpoint.io.ranges import unreadable_in
@@ -12,17 +14,24 @@ from hyperinit.checkpoint.loading.combining import HeldPart, same_values, sample
 from hyperinit.checkpoint.loading.conventions import Conventions, convention, translated
 from hyperinit.checkpoint.loading.names import Copy
 from hyperinit.checkpoint.stored.tensor_parallel import Parts, join_all, split_dims
-from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of, saver_of
+from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of, saver_of, scaling_of
 from hyperinit.core.filling.targets import Target
 from hyperinit.core.recipes.base import Context, Recipe
 from hyperinit.core.recipes.joining import Spans, cut
-from hyperinit.core.recipes.kinds import Unknown
+from hyperinit.core.recipes.kinds import unknown_in
 
 Entry: TypeAlias = StoredTensor | Parts
 
 
 class Misfit(Exception):
     """One of the problems that a load reports together."""
+
+
+def untied(first: str, second: str) -> str:
+    return (
+        f"The model ties {first!r} and {second!r}, but the checkpoint has different values for "
+        "them. Untie the model, or drop one of them from the checkpoint."
+    )
 
 
 def saver_in(entry: Entry) -> str | None:
@@ -33,10 +42,12 @@ def saver_in(entry: Entry) -> str | None:
 class Fitter:
     """A checkpoint's entries, as seen by a model of one framework."""
 
+    targets: Sequence[Target]
     entries: Mapping[str, Entry]
     own: Conventions
-    conventions_of: Callable[[Entry], Conventions | None]  # None if nobody knows who saved it
+    savers: Mapping[str, Conventions]
     unexpected: Sequence[str]
+    defer: bool = False  # The layout may still change, and nothing is to be read.
     reads: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -50,11 +61,14 @@ class Fitter:
         """The whole stored tensor in the model's orientation. Its shape may not be the model's."""
         entry = self.entries[copy.key]
         for stored in entry.tensors if isinstance(entry, Parts) else [entry]:
-            self._check_values(target, copy.key, recipe_of(stored))
+            self._check_values(target, copy.key, stored)
         whole = self._joined(target, copy, entry) if isinstance(entry, Parts) else entry
         recipe = self._oriented(target, copy, whole)
         if isinstance(held := recipe_of(whole), HeldPart) and not (
-            recipe is held and held.shape == target.spec.shape and held.covers(target.spans)
+            not self.defer
+            and recipe is held
+            and held.shape == target.spec.shape
+            and held.covers(target.spans)
         ):
             raise Misfit(
                 f"{copy.key!r} is a distributed tensor, and this process lacks parts of it that "
@@ -65,8 +79,10 @@ class Fitter:
     def check_ties(self, target: Target, recipes: Mapping[str, Recipe]) -> None:
         """A rank compares its own part, and a sample that lets the others come to its verdict."""
         (first_key, first), *others = recipes.items()
-        if first.shape != target.spec.shape or first.shape == target.local_shape:
-            parts: list[Spans] = [[[range(size)] for size in first.shape]]
+        if self.defer:
+            parts: list[Spans] = []
+        elif first.shape != target.spec.shape or first.shape == target.local_shape:
+            parts = [[[range(size)] for size in first.shape]]
         elif any(isinstance(recipe, HeldPart) for recipe in recipes.values()):
             parts = [target.spans]
         else:
@@ -75,23 +91,38 @@ class Fitter:
             if other.shape != first.shape or not all(
                 same_values(cut(first, spans), cut(other, spans), self.reads) for spans in parts
             ):
-                raise Misfit(
-                    f"The model ties {first_key!r} and {key!r}, but the checkpoint has different "
-                    "values for them. Untie the model, or drop one of them from the checkpoint."
-                )
+                raise Misfit(untied(first_key, key))
+
+    def is_copied(self, key: str) -> bool:
+        """Whether each of several tensor-parallel files holds the tensor whole."""
+        entry = self.entries[key]
+        return isinstance(entry, Parts) and self._dims.get(entry, 0) is None
 
     def warn_of_differing_copies(self) -> None:
         """For tensors that each of several tensor-parallel files holds whole."""
         join_all(self._dims, Context(reads=self.reads))
 
-    def _check_values(self, target: Target, key: str, recipe: Recipe) -> None:
-        if cause := recipe if isinstance(recipe, Unknown) else unreadable_in(recipe):
+    def _check_values(self, target: Target, key: str, stored: StoredTensor) -> None:
+        recipe = recipe_of(stored)
+        if cause := unreadable_in(recipe) or unknown_in(recipe):
             raise Misfit(f"{key!r} {cause.reason}")
         info = target.info
         is_weight = info.kind == "parameter" or "weight" in info.name.rpartition(".")[2]
         scale = casting.scale_of(key, self._scales)
+        if (scaling := scaling_of(stored)) and scaling.values and not self._may_hold_scale(target):
+            scale = scaling.keys[0]
         if why := casting.refusal(recipe.dtype, info.spec.dtype, is_weight=is_weight, scale=scale):
             raise Misfit(f"{key!r} {why}")
+
+    @cached_property
+    def _layer_sizes(self) -> Counter[str]:
+        """How many tensors each layer has beside its bias."""
+        parts = (name.rpartition(".") for target in self.targets for name in target.own_names)
+        return Counter(layer for layer, _, leaf in parts if leaf != "bias")
+
+    def _may_hold_scale(self, target: Target) -> bool:
+        """A dictionary may have renamed the scale, so any other tensor of the layer counts."""
+        return self._layer_sizes[target.info.name.rpartition(".")[0]] > 1
 
     def _joined(self, target: Target, copy: Copy, parts: Parts) -> StoredTensor:
         """The model's shape tells along which dimension the files were cut."""
@@ -117,7 +148,7 @@ class Fitter:
 
     def _oriented(self, target: Target, copy: Copy, stored: StoredTensor) -> Recipe:
         recipe, shape = recipe_of(stored), target.spec.shape
-        table = self.conventions_of(stored)
+        table = self.savers.get(saver_of(stored) or "")
         own = convention(self.own, copy.role)
         saved = own if table is None else convention(table, copy.role)
         square = len(shape) == 2 and shape[0] == shape[1] > 1

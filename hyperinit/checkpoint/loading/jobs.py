@@ -1,22 +1,18 @@
-"""Turns a plan into jobs for the fill loop, and runs them."""
+"""Turns a plan into jobs for the fill loop."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
-from hyperinit.checkpoint.io.mapping import Mapper
-from hyperinit.checkpoint.io.ranges import REMOTE_THREADS, is_remote, read_headers
 from hyperinit.checkpoint.loading.combining import Sum, overlaid
-from hyperinit.checkpoint.loading.planning import LoadPlan, is_counter, lacks_recipe, names_of
+from hyperinit.checkpoint.loading.planning import LoadPlan
 from hyperinit.core.devices import is_among
-from hyperinit.core.errors import CheckpointError, UsageError, listing, warn
+from hyperinit.core.errors import UsageError, listing, warn
 from hyperinit.core.filling.backend import Backend
 from hyperinit.core.filling.jobs import following_jobs, needs_seed, recipe_jobs
-from hyperinit.core.filling.loop import Job, fill, install
+from hyperinit.core.filling.loop import Job
 from hyperinit.core.filling.targets import Target
-from hyperinit.core.random.stream import Key
 from hyperinit.core.recipes.base import Recipe
 from hyperinit.core.recipes.joining import cut
 from hyperinit.core.recipes.kinds import Constant, Replay
@@ -32,7 +28,7 @@ def refuse_changes(
         info = target.info
         if target.deferred or not (all_real or target in plan.stored):
             continue
-        if target.spec.dtype != info.spec.dtype:
+        if target.changes_dtype:
             change = f"dtype from {info.spec.dtype} to {target.spec.dtype}"
         elif all_real and target.needs_cutting:
             change = "shape to this rank's part"
@@ -47,7 +43,7 @@ def refuse_changes(
             + ", nor ".join(f"{listing(names)} in {change}" for change, names in changes.items())
             + ". Build the model under init_empty_weights(), or convert it first."
         )
-    if add and (empty := [target.info.name for target in plan.stored if target.deferred]):
+    if add and (empty := [target.info.name for target in plan.stored if not target.has_values]):
         raise UsageError(
             f"mode='add' has nothing to add to in {listing(empty)}. Load the base weights first."
         )
@@ -57,11 +53,12 @@ def _is_elsewhere(target: Target, device: str | None) -> bool:
     return device is not None and not is_among(device, [target.info.device or "cpu"])
 
 
-def initial_jobs(plan: LoadPlan) -> list[Job]:
+def initial_jobs(plan: LoadPlan, add: bool) -> list[Job]:
     """Jobs for the deferred tensors that start from their recipes."""
-    zeros = {target for target in plan.initial if is_counter(target) and lacks_recipe(target)}
-    jobs = recipe_jobs([target for target in plan.initial if target not in zeros])
-    return jobs + [Job(t, Constant(t.local_shape, t.spec.dtype, 0)) for t in zeros]
+    starting = dict.fromkeys([*plan.initial, *(plan.stored if add else ())])
+    jobs = recipe_jobs([target for target in starting if target not in plan.zeroed])
+    zeroed = (target for target in starting if target in plan.zeroed)
+    return jobs + [Job(t, Constant(t.local_shape, t.spec.dtype, 0)) for t in zeroed]
 
 
 def warn_of_random_buffers(initial: Sequence[Job]) -> None:
@@ -90,7 +87,8 @@ def all_jobs(
     jobs = {job.target: job for job in [*following, *initial]}
     for target, stored in plan.stored.items():
         if target not in jobs:
-            jobs[target] = Job(target, _values_now(backend, target), in_place=not target.deferred)
+            in_place = not target.deferred or target.has_memory_for_shard
+            jobs[target] = Job(target, _values_now(backend, target), in_place)
         job = jobs[target]
         if add:
             nothing = Constant(target.local_shape, stored.dtype, -0.0)
@@ -110,47 +108,3 @@ def _shard(target: Target, stored: Recipe, rest: Recipe) -> Recipe:
     if stored.shape == target.spec.shape:
         return cut(stored, target.spans)
     return overlaid(rest, stored, target.spans)
-
-
-def run(
-    backend: Backend,
-    jobs: Sequence[Job],
-    keys: Mapping[int, Key],
-    *,
-    mmap: bool,
-    progress: bool | None,
-) -> int:
-    """Fill or map every shard, and return the bytes read. An error says which are complete."""
-    for job in jobs:
-        read_headers(job.recipe)
-    try:
-        if mmap:
-            _map_what_can_be(backend, jobs)
-        rest = [job for job in jobs if not job.done]
-        threads = REMOTE_THREADS if any(is_remote(job.recipe) for job in rest) else None
-        return fill(backend, rest, keys, label="Loading", progress=progress, io_threads=threads)
-    except OSError as error:
-        raise CheckpointError(f"{error}\n{_outcome(jobs)}") from error
-    except BaseException as error:
-        if sys.version_info >= (3, 11):
-            error.add_note(_outcome(jobs))
-        raise
-
-
-def _map_what_can_be(backend: Backend, jobs: Sequence[Job]) -> None:
-    mapper = Mapper()
-    for job in jobs:
-        if not job.in_place and job.target.device == "cpu":
-            mapped = mapper.map(job.recipe, job.dtype)
-            if mapped is not None:
-                install(backend, job, mapped)
-
-
-def _outcome(jobs: Sequence[Job]) -> str:
-    complete = [name for job in jobs if job.done for name in names_of(job.target)]
-    if not complete:
-        return "Loading stopped before any tensor was changed."
-    return (
-        "Loading stopped midway. These tensors are complete, and all others are as they were: "
-        f"{listing(complete, len(complete))}."
-    )

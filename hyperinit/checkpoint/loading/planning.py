@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
+from hyperinit.checkpoint.loading.combining import same_bytes
 from hyperinit.checkpoint.loading.conventions import BATCH_COUNTER
 from hyperinit.checkpoint.loading.fitting import Fitter, Misfit
 from hyperinit.checkpoint.loading.names import Copy, Matches
@@ -12,6 +14,7 @@ from hyperinit.checkpoint.loading.policies import Policy
 from hyperinit.checkpoint.loading.report import LoadReport
 from hyperinit.core.errors import MismatchError, listing, warn
 from hyperinit.core.filling.targets import Target
+from hyperinit.core.layout.plans import segments_of
 from hyperinit.core.recipes.base import Recipe
 from hyperinit.core.recipes.kinds import unknown_in
 
@@ -31,11 +34,13 @@ class LoadPlan:
 
     stored: dict[Target, Recipe] = field(default_factory=dict)  # whole, not yet cut
     initial: list[Target] = field(default_factory=list)  # A real one has its initial values.
+    overlapping: set[Target] = field(default_factory=set)  # stored in another shape
+    zeroed: set[Target] = field(default_factory=set)  # initial, but counters without a recipe
+    missing: list[Target] = field(default_factory=list)  # or mismatched, and not loaded at all
+    # What ``defer=True`` leaves to be checked when values are read:
+    ties: dict[Target, dict[str, Recipe]] = field(default_factory=dict)
+    checks: dict[Target, Callable[[], None]] = field(default_factory=dict)
     report: LoadReport = field(default_factory=LoadReport)
-
-
-def names_of(target: Target) -> list[str]:
-    return [info.name for info in target.infos]
 
 
 def lacks_recipe(target: Target) -> bool:
@@ -49,7 +54,11 @@ def is_counter(target: Target) -> bool:
 
 
 def plan_load(
-    targets: Sequence[Target], matches: Matches, fitter: Fitter, policies: Policies
+    targets: Sequence[Target],
+    matches: Matches,
+    fitter: Fitter,
+    policies: Policies,
+    optional: Collection[Target] = (),
 ) -> LoadPlan:
     """Plan with global shapes only, so that every rank comes to the same verdict."""
     if not matches.copies:
@@ -59,7 +68,7 @@ def plan_load(
             f"{listing((target.name for target in targets), 4) or 'no tensors'}. "
             "Pass rename= to give the model's tensors the checkpoint's names."
         )
-    planner = _Planner(fitter, policies)
+    planner = _Planner(fitter, policies, optional)
     for target in targets:
         try:
             planner.decide(target, matches.copies.get(target, []))
@@ -70,13 +79,13 @@ def plan_load(
 
 
 class _Planner:
-    def __init__(self, fitter: Fitter, policies: Policies) -> None:
-        self.fitter, self.policies = fitter, policies
+    def __init__(self, fitter: Fitter, policies: Policies, optional: Collection[Target]) -> None:
+        self.fitter, self.policies, self.optional = fitter, policies, optional
         self.plan = LoadPlan()
         self.report = self.plan.report
         self.misfits: list[str] = []
         self.lacking: list[str] = []
-        self.tied: dict[Target, dict[str, Recipe]] = {}
+        self.warn_of_differing_copies = functools.cache(fitter.warn_of_differing_copies)
 
     def decide(self, target: Target, copies: Sequence[Copy]) -> None:
         persistent = any(info.persistent for info in target.infos)
@@ -84,34 +93,45 @@ class _Planner:
             self._found(target, copies)
         elif persistent and not is_counter(target):
             self._missing(target)
-        elif lacks_recipe(target) and self.policies.missing.of(names_of(target)) == "skip":
-            self.report.missing += names_of(target)
+        elif lacks_recipe(target) and self.policies.missing.of(target.own_names) == "skip":
+            self.report.missing += target.own_names
         else:
             self.plan.initial.append(target)
+            if is_counter(target) and lacks_recipe(target):
+                self.plan.zeroed.add(target)
 
     def _found(self, target: Target, copies: Sequence[Copy]) -> None:
         recipes = {copy.key: self.fitter.fitted(target, copy) for copy in copies}
         key, recipe = max(recipes.items(), key=lambda each: each[1].dtype.itemsize)
         if recipe.shape != target.spec.shape and not self._overlaps(target, key, recipe):
             return
-        if len(recipes) > 1:
-            self.tied[target] = recipes
+        if not all(same_bytes(recipe, other) for other in recipes.values()):
+            self.plan.ties[target] = recipes
+        if self.fitter.is_copied(key):
+            self.plan.checks[target] = self.warn_of_differing_copies
         self.plan.stored[target] = recipe
-        self.report.loaded += names_of(target)
+        self.report.loaded += target.own_names
 
     def _missing(self, target: Target) -> None:
-        self.report.missing += names_of(target)
-        policy = self.policies.missing.of(names_of(target))
+        self.plan.missing.append(target)
+        policy = self.policies.missing.of(target.own_names)
+        if policy == "error" and target in self.optional:
+            self.plan.initial.append(target)
+            return
+        self.report.missing += target.own_names
         if policy == "init":
             self._initialize(target)
+        elif policy == "skip" and target.deferred and target.has_values:
+            self.plan.initial.append(target)
         elif policy == "error":
             self.lacking.append(_described(target))
 
     def _overlaps(self, target: Target, key: str, recipe: Recipe) -> bool:
-        self.report.mismatched += names_of(target)
-        policy, shape = self.policies.mismatched.of(names_of(target)), target.spec.shape
+        self.report.mismatched += target.own_names
+        policy, shape = self.policies.mismatched.of(target.own_names), target.spec.shape
         if policy == "init":
             self._initialize(target)
+            self.plan.missing.append(target)
             return False
         if policy == "error" or len(recipe.shape) != len(shape):
             where = "" if key == target.info.name else f" (as {key!r})"
@@ -119,17 +139,25 @@ class _Planner:
                 f"{target.info.name!r} has shape {shape} in the model, and {recipe.shape} in the "
                 f"checkpoint{where}. {_shape_advice(target, recipe)}"
             )
+        for dim, segments in segments_of(target.spec).items():
+            if recipe.shape[dim] != shape[dim] and max(segments) < shape[dim]:
+                raise Misfit(
+                    f"{target.info.name!r} is fused from pieces of {segments} along dimension "
+                    f"{dim}, and the checkpoint does not say where its {recipe.shape[dim]} are "
+                    "divided. Slice and pad each piece, and join them with hyperinit.concat."
+                )
+        self.plan.overlapping.add(target)
         if any(stored < size for stored, size in zip(recipe.shape, shape, strict=True)):
             self._initialize(target)
         return True
 
     def _initialize(self, target: Target) -> None:
         self.plan.initial.append(target)
-        self.report.initialized += names_of(target)
+        self.report.initialized += target.own_names
 
     def finish(self, unexpected: list[str]) -> None:
         self.report.unexpected = unexpected
-        for target, recipes in self.tied.items():
+        for target, recipes in self.plan.ties.items():
             try:
                 self.fitter.check_ties(target, recipes)
             except Misfit as misfit:
@@ -159,7 +187,8 @@ class _Planner:
                 f"The model has no tensor for the checkpoint's {listing(unexpected)}. Pass "
                 "unexpected='ignore' if that is meant."
             )
-        self.fitter.warn_of_differing_copies()
+        if not self.fitter.defer:
+            self.warn_of_differing_copies()
 
 
 def _described(target: Target) -> str:

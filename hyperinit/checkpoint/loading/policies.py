@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 
 from hyperinit.core.errors import UsageError, UsageTypeError
+from hyperinit.core.layout.patterns import Patterns
 
 
 def one_of(argument: str, value: object, choices: Sequence[str]) -> str:
@@ -22,10 +22,8 @@ class Policy:
         if not all(isinstance(pattern, str) for pattern in rules):
             raise UsageTypeError(f"The keys of {argument} are name patterns, unlike in {value!r}.")
         self._rules = {pattern: one_of(argument, each, choices) for pattern, each in rules.items()}
+        self._patterns = Patterns(self._rules)
 
     def of(self, names: Sequence[str]) -> str:
         """The choice for a tensor, which may have several names."""
-        for pattern, choice in self._rules.items():
-            if any(fnmatchcase(name, pattern) for name in names):
-                return choice
-        return "error"
+        return next((self._rules[pattern] for pattern in self._patterns.matching(names)), "error")

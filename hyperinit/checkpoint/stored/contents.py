@@ -11,6 +11,7 @@ import numpy as np
 from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.io.ranges import files_of
 from hyperinit.checkpoint.stored.nesting import Keys, dotted, flatten, weights_in
+from hyperinit.checkpoint.stored.scales import with_scales
 from hyperinit.checkpoint.stored.tensor_parallel import Parts, join_all, matches, split_dims
 from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of
 from hyperinit.core.errors import UnknownNameError, UsageError, listing, warn
@@ -54,7 +55,8 @@ class Checkpoint(Mapping[str, StoredTensor]):
     def __init__(self, contents: Contents, split: Mapping[str, int | None]) -> None:
         self._contents = contents
         self._nested = _joined(contents, split)
-        self._tensors = dotted(self._nested, contents.where)
+        named = dotted(self._nested, contents.where)
+        self._tensors: dict[str, StoredTensor] = _with_scales(named, contents)
 
     def __getitem__(self, name: str) -> StoredTensor:
         if name not in self._tensors:
@@ -105,7 +107,16 @@ def weights_of(
 ) -> dict[str, Any]:
     """`weights_in` any checkpoint. For a user's own mapping, ``tensor_of`` is as in `flatten`."""
     if isinstance(checkpoint, Contents):
-        return weights_in(checkpoint.tensors, checkpoint.where, wanted)
+        return _with_scales(weights_in(checkpoint.tensors, checkpoint.where, wanted), checkpoint)
     if isinstance(checkpoint, Checkpoint):
-        return weights_in(checkpoint._nested, checkpoint._contents.where, wanted)
-    return weights_in(flatten(checkpoint, "The mapping", tensor_of), "The mapping", wanted)
+        contents = checkpoint._contents
+        return _with_scales(weights_in(checkpoint._nested, contents.where, wanted), contents)
+    tensors = flatten(checkpoint, "The mapping", tensor_of)
+    return with_scales(weights_in(tensors, "The mapping", wanted), lambda: None)
+
+
+def _with_scales(tensors: dict[str, Any], contents: Contents) -> dict[str, Any]:
+    # Each of several tensor-parallel files has scales of its own, which do not join as values do.
+    in_parts = any(isinstance(entry, Parts) for entry in contents.tensors.values())
+    doubt = "each tensor-parallel file has its own" if in_parts else None
+    return with_scales(tensors, lambda: contents.folder, doubt)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -30,13 +30,22 @@ _PLAIN_DTYPES = re.compile(
 )
 
 
+class Scaling(NamedTuple):
+    """What a quantised tensor knows of its scale. It stays with every part and join of it."""
+
+    values: Recipe | None  # dequantised, or `Unknown` if in doubt. None marks a scale itself.
+    keys: tuple[str, ...]  # the names of its scales, in their checkpoint
+
+
 class StoredTensor:
     """A tensor in a checkpoint. Its methods and `concat` are lazy; ``numpy.asarray`` reads."""
 
-    __slots__ = ("_recipe", "_saved_by")
+    __slots__ = ("_recipe", "_saved_by", "_scaling")
 
-    def __init__(self, recipe: Recipe, saved_by: str | None = None) -> None:
-        self._recipe, self._saved_by = recipe, saved_by
+    def __init__(
+        self, recipe: Recipe, saved_by: str | None = None, scaling: Scaling | None = None
+    ) -> None:
+        self._recipe, self._saved_by, self._scaling = recipe, saved_by, scaling
 
     @property
     def shape(self) -> Shape:
@@ -56,17 +65,23 @@ class StoredTensor:
         numbered = np.empty(range(len(self.shape)))  # Each size is its dimension's number.
         with _as_usage_error(f"Cannot transpose shape {self.shape} by {axes}"):
             order = numbered.transpose(*cast(Any, axes)).shape
-        return StoredTensor(self._recipe.transpose(order), self._saved_by)
+        return self._rearranged(lambda recipe: recipe.transpose(order))
 
     def reshape(self, *shape: int | Sequence[int]) -> StoredTensor:
         """The same elements, in row-major order, in another shape. One size may be -1."""
         with _as_usage_error(f"Cannot reshape shape {self.shape} to {shape}"):
             new = np.broadcast_to(False, self.shape).reshape(*cast(Any, shape)).shape
-        return StoredTensor(self._recipe.reshape(new), self._saved_by)
+        return self._rearranged(lambda recipe: recipe.reshape(new))
 
     def __getitem__(self, index: Any) -> StoredTensor:
         """Takes integers, slices with positive steps, ``None`` and ``...``."""
-        return StoredTensor(read_index(self._recipe, index), self._saved_by)
+        return self._rearranged(lambda recipe: read_index(recipe, index))
+
+    def _rearranged(self, change: Callable[[Recipe], Recipe]) -> StoredTensor:
+        scaling = self._scaling
+        if scaling and scaling.values:
+            scaling = scaling._replace(values=change(scaling.values))
+        return StoredTensor(change(self._recipe), self._saved_by, scaling)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -113,7 +128,16 @@ def concat(tensors: Iterable[StoredTensor | Array], dim: int) -> StoredTensor:
             "the other does."
         )
     recipe = concatenated(recipes, dim, _common_dtype(parts))
-    return StoredTensor(recipe, savers[0] if savers else None)
+    return StoredTensor(recipe, savers[0] if savers else None, _joined_scaling(parts, dim))
+
+
+def _joined_scaling(parts: Sequence[StoredTensor], dim: int) -> Scaling | None:
+    scalings = [part._scaling for part in parts if part._scaling]
+    if not any(scaling.values for scaling in scalings):
+        return scalings[0] if scalings else None
+    values = [(part._scaling and part._scaling.values) or part._recipe for part in parts]
+    keys = dict.fromkeys(key for scaling in scalings for key in scaling.keys)
+    return Scaling(concatenated(values, dim, FLOAT32), tuple(keys))
 
 
 def _as_stored(tensor: object) -> StoredTensor:
@@ -195,6 +219,15 @@ def recipe_of(tensor: StoredTensor) -> Recipe:
 def saver_of(tensor: StoredTensor) -> str | None:
     """The backend that saved the tensor, if its file tells."""
     return tensor._saved_by
+
+
+def scaling_of(tensor: StoredTensor) -> Scaling | None:
+    return tensor._scaling
+
+
+def with_saver(tensor: StoredTensor, saver: str | None) -> StoredTensor:
+    """The same tensor, as if that backend had saved it."""
+    return StoredTensor(tensor._recipe, saver, tensor._scaling)
 
 
 def dtype_name(tensor: StoredTensor) -> str:

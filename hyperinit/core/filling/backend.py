@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -53,6 +53,8 @@ class TensorInfo:
     aliases: Sequence[str] = ()
     origin: Origin | None = None
     holder: Any = None
+    # After ``to_empty``: it has memory and still its recipe, or was written since and lost that.
+    _allocated: Literal["untouched", "written"] | None = None
 
 
 class DeviceBuffer(ABC):
@@ -133,11 +135,28 @@ class Backend(ABC):
         """This process's rank, if it has one."""
         return int(os.environ["RANK"]) if os.environ.get("RANK", "").isdigit() else None
 
+    def _layers(self, model: Any) -> Iterable[tuple[str, Any]]:
+        """Each layer, parents first, with the prefix of its tensors' names."""
+        return [("", model)]
+
+    def _optimizer_state(
+        self, thing: Any, stored: Mapping[str, Any], names: Mapping[int, Sequence[str]]
+    ) -> Any:
+        """For the framework's optimizer, a stand-in with a place for all that is stored."""
+        return None
+
     def _set_recipe(self, info: TensorInfo, recipe: Recipe) -> None:
-        """Give a deferred tensor a new recipe, of its global shape, as a write in a block would."""
+        """Give a deferred tensor a new recipe, as a write in a block would.
+
+        It has the shape of ``info.recipe``. The tensor takes its dtype.
+        """
         raise BackendError(
             f"{type(self).__name__} cannot keep a checkpoint as a recipe. Load without defer=True."
         )
+
+    def _can_defer_again(self, info: TensorInfo) -> bool:
+        """Whether `_set_recipe` takes this real tensor too, which then gives up its memory."""
+        return False
 
     def _all_gather(self, data: bytes) -> list[bytes] | None:
         """A short message from every rank, in their order. ``None`` without a process group."""

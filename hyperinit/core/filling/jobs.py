@@ -33,7 +33,7 @@ def recipe_jobs(targets: Sequence[Target]) -> list[Job]:
             unwritten.append(target.info.name)
     if unknown:
         raise RecipeError("\n".join(f"Tensor {listing(n)} {why}" for why, n in unknown.items()))
-    jobs = [Job(target, _local_part(target, recipe)) for target, recipe in deferred]
+    jobs = [Job(t, _local_part(t, recipe), t.has_memory_for_shard) for t, recipe in deferred]
     _refuse_half_grown_draws([job for job in jobs if job.target.local])
     if unwritten:
         warn(f"The model's code never wrote all of {listing(unwritten)}. The rest becomes zeros.")
@@ -49,6 +49,15 @@ def following_jobs(backend: Backend, targets: Sequence[Target]) -> list[Job]:
         if target.needs_cutting or moves:
             jobs.append(Job(target, _local_part(target, Values(backend.read(info.tensor)))))
     return jobs
+
+
+def warn_of_discarded_recipes(targets: Sequence[Target]) -> None:
+    if names := [target.info.name for target in targets if target.info._allocated == "written"]:
+        warn(
+            f"{listing(names)} were written after to_empty, so they are left alone and their "
+            "recipes are discarded: the seed has no effect on them. Call materialize in place of "
+            "that initialisation."
+        )
 
 
 def needs_seed(jobs: Sequence[Job]) -> bool:
@@ -70,7 +79,7 @@ def seeded(
         yield {}
         return
     if seed is None:
-        refuse_unseeded_sharding(targets)
+        _refuse_unseeded_sharding(targets)
         seed = _unfinished.get(id(model))
     seed = backend.seed() if seed is None else seed
     try:
@@ -82,7 +91,7 @@ def seeded(
     _unfinished.pop(id(model), None)
 
 
-def refuse_unseeded_sharding(targets: Sequence[Target]) -> None:
+def _refuse_unseeded_sharding(targets: Sequence[Target]) -> None:
     for target in targets:
         if target.spec.mesh and target.spec.mesh.size > 1:
             raise UsageError(

@@ -9,9 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
-from hyperinit.core.dtypes import Array, DType
+from hyperinit.core.dtypes import FLOAT32, Array, DType, is_floating
 from hyperinit.core.filling.backend import Backend, DeviceBuffer
 from hyperinit.core.filling.memory import HUGE_PAGE, host_array
+from hyperinit.core.filling.overflow import overflowed
 from hyperinit.core.filling.progress import progress_bar
 from hyperinit.core.filling.targets import Target, remember_layout
 from hyperinit.core.layout import boxes
@@ -19,6 +20,7 @@ from hyperinit.core.layout.boxes import Box
 from hyperinit.core.random import kernel
 from hyperinit.core.random.stream import Key
 from hyperinit.core.recipes.base import Context, Mosaic, Recipe, View, viewed_box
+from hyperinit.core.recipes.external import External
 from hyperinit.core.recipes.kinds import Cast, Draw, Sampler, is_portable
 
 _SLAB_BYTES = 8 << 20  # one thread's task
@@ -36,11 +38,11 @@ class Job:
     recipe: Recipe
     in_place: bool = False  # Write into a real tensor, once all of its values are at hand.
     done: bool = False
+    overflowed: bool = False
 
     @property
     def dtype(self) -> DType:
-        """A real tensor keeps its own."""
-        return (self.target.spec if self.target.deferred else self.target.info.spec).dtype
+        return self.target.final_dtype
 
     @property
     def nbytes(self) -> int:
@@ -123,10 +125,18 @@ def install(backend: Backend, job: Job, memory: Array | DeviceBuffer) -> None:
 
 
 def _allocate(backend: Backend, job: Job) -> Array | DeviceBuffer:
-    if job.in_place:
-        memory: Array | DeviceBuffer = host_array(job.recipe.shape, job.dtype)
-    else:
-        memory = backend.allocate(job.recipe.shape, job.dtype, job.target.device)
+    try:
+        if job.in_place:
+            memory: Array | DeviceBuffer = host_array(job.recipe.shape, job.dtype)
+        else:
+            memory = backend.allocate(job.recipe.shape, job.dtype, job.target.device)
+    except (MemoryError, OSError, RuntimeError) as error:
+        # It keeps its type, since programs catch their framework's own for lack of memory.
+        wanted = f"Allocating {job.nbytes:,} bytes for {job.target.info.name!r} failed."
+        if isinstance(error, RuntimeError):
+            error.args = (f"{wanted} {error}",)
+            raise
+        raise MemoryError(f"{wanted} {error}") from error
     if not isinstance(memory, DeviceBuffer) and memory.nbytes >= HUGE_PAGE // 4:
         kernel.advise_huge_pages(memory)
     return memory
@@ -137,14 +147,19 @@ def _tasks(job: Job, memory: Array | DeviceBuffer, context: Context) -> Iterator
     itemsize = job.dtype.itemsize
 
     def fill_slab(recipe: Recipe, box: Box, place: Box) -> int:
+        def produce(out: Array) -> None:
+            recipe.fill(box, out, context)
+            if not job.overflowed and overflowed(recipe, box, out, context):
+                job.overflowed = True
+
         if isinstance(memory, DeviceBuffer):
-            memory.fill(place, lambda out: recipe.fill(box, out, context))
+            memory.fill(place, produce)
         else:
-            recipe.fill(box, memory[boxes.index_of(place)], context)
+            produce(memory[boxes.index_of(place)])
         return boxes.volume(box) * itemsize
 
     everything = boxes.whole(job.recipe.shape)
-    for recipe, box, place in _parts(job.recipe, everything, everything):
+    for recipe, box, place in _parts(job.recipe, everything, everything, job.dtype):
         if isinstance(memory, DeviceBuffer) and _draw_on(memory, recipe, box, place, context):
             yield partial(int, boxes.volume(box) * itemsize)
             continue
@@ -152,19 +167,25 @@ def _tasks(job: Job, memory: Array | DeviceBuffer, context: Context) -> Iterator
             yield partial(fill_slab, recipe, boxes.compose(box, slab), boxes.compose(place, slab))
 
 
-def _parts(recipe: Recipe, box: Box, place: Box) -> Iterator[tuple[Recipe, Box, Box]]:
+def _parts(recipe: Recipe, box: Box, place: Box, dtype: DType) -> Iterator[tuple[Recipe, Box, Box]]:
     """Open mosaics and plain windows, so that each part is filled in the way that suits it."""
     if not boxes.volume(box):
         return
     if isinstance(recipe, Mosaic):
         for piece in recipe.pieces_in(box):
-            yield from _parts(piece.recipe, piece.inner, boxes.compose(place, piece.box))
+            yield from _parts(piece.recipe, piece.inner, boxes.compose(place, piece.box), dtype)
     elif isinstance(recipe, View) and [a.dim for a in recipe.axes] == list(range(len(box))):
-        yield from _parts(recipe.base, viewed_box(recipe.axes, box), place)
-    elif isinstance(recipe, Cast) and not recipe.rounds:
-        yield from _parts(recipe.base, box, place)
+        yield from _parts(recipe.base, viewed_box(recipe.axes, box), place, dtype)
+    elif isinstance(recipe, Cast) and not _rounds_apart(recipe, dtype):
+        yield from _parts(recipe.base, box, place, dtype)
     else:
         yield recipe, box, place
+
+
+def _rounds_apart(cast: Cast, dtype: DType) -> bool:
+    """Whether a cast changes values in a way that the last one, to ``dtype``, would not."""
+    widens = cast.dtype == FLOAT32 and is_floating(cast.base.dtype) and cast.base.dtype.itemsize < 4
+    return cast.rounds and cast.dtype != dtype and not (widens and isinstance(cast.base, External))
 
 
 def _draw_on(memory: DeviceBuffer, recipe: Recipe, box: Box, place: Box, context: Context) -> bool:

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from hyperinit.core.devices import neutral_device
-from hyperinit.core.dtypes import DType, as_dtype, is_floating
+from hyperinit.core.devices import is_among, neutral_device
+from hyperinit.core.dtypes import DType
 from hyperinit.core.errors import UsageError, UsageTypeError, listing, warn
 from hyperinit.core.filling.backend import Backend, TensorInfo
+from hyperinit.core.filling.casts import Casts
 from hyperinit.core.layout.boxes import Shape
-from hyperinit.core.layout.plans import ShardPlan, matching_rules, planned_spec
+from hyperinit.core.layout.patterns import Patterns
+from hyperinit.core.layout.plans import ShardPlan, planned_spec, segments_of, with_segments
 from hyperinit.core.layout.specs import Mesh, Partial, Replicate, Shard, TensorSpec, held_spans
 from hyperinit.core.names import Rename, carried, renamed
 from hyperinit.core.origins import renumbered
@@ -44,8 +46,27 @@ class Target:
         return self.names[0]
 
     @property
+    def own_names(self) -> list[str]:
+        """As the model has them, before renaming."""
+        return [info.name for info in self.infos]
+
+    @property
     def deferred(self) -> bool:
         return self.info.recipe is not None
+
+    @property
+    def has_values(self) -> bool:
+        """Whether it is real, or will get its values from a checkpoint."""
+        return self.info.recipe is None or self.info.recipe.external
+
+    @property
+    def changes_dtype(self) -> bool:
+        return self.spec.dtype != self.info.spec.dtype
+
+    @property
+    def final_dtype(self) -> DType:
+        """A real tensor keeps its own."""
+        return (self.spec if self.deferred else self.info.spec).dtype
 
     @cached_property
     def spans(self) -> list[list[range]]:
@@ -65,6 +86,17 @@ class Target:
     def needs_cutting(self) -> bool:
         """Whether it is real and whole, while this rank is to keep a part."""
         return not self.deferred and not self.local and self.local_shape != self.spec.shape
+
+    @property
+    def has_memory_for_shard(self) -> bool:
+        """Whether it is deferred, but was allocated just as it is to become."""
+        info = self.info
+        return (
+            info._allocated == "untouched"
+            and not self.changes_dtype
+            and is_among(self.device, [info.device or "cpu"])
+            and (self.local or self.local_shape == info.spec.local_shape(self.rank))
+        )
 
     def tied_names(self) -> list[str]:
         """Its names, and those of holders that were deleted after the block."""
@@ -87,7 +119,7 @@ def find_targets(
     """Every tensor of the model, real ones too. ``rank`` stands in for the plan's."""
     if plan is not None and not isinstance(plan, ShardPlan):
         raise UsageTypeError(f"plan must be a hyperinit.ShardPlan, not {plan!r}.")
-    float_type = _float_type(dtype)
+    casts, patterns = Casts(dtype), Patterns(plan.rules if plan else ())
     tied: dict[int, list[TensorInfo]] = {}
     for info in backend.describe(model):
         tied.setdefault(id(info.tensor), []).append(info)
@@ -99,24 +131,32 @@ def find_targets(
     targets, matched = [], set[str]()
     for infos in tied.values():
         info = infos[0]
-        spec, own_rank = recall_layout(info.tensor) or (info.spec, info.rank)
+        recalled = recall_layout(info.tensor)
+        spec, own_rank = recalled or (info.spec, info.rank)
         own_rank = rank if own_rank is None else own_rank  # An engine without a process group.
         local = info.local or (spec.mesh is not None and info.recipe is None)
         planned = plan is not None and spec.mesh is None
         if plan:
-            rules = matching_rules(plan, [each.name for each in infos])
+            rules = patterns.matching([each.name for each in infos])
             matched.update(rules)
             if planned:
                 spec = planned_spec(plan, rules[0] if rules else None, spec, info.name)
                 own_rank, local = rank, plan.local
             elif rules:
-                _check_same_layout(plan, rules[0], rank, spec, own_rank, info.name)
-        if float_type is not None and info.kind == "parameter" and is_floating(spec.dtype):
-            spec = replace(spec, dtype=float_type)
+                asked = TensorSpec(
+                    spec.shape, spec.dtype, plan.mesh, plan.rules[rules[0]], info.name
+                )
+                if not recalled and not segments_of(spec):
+                    spec = with_segments(spec, segments_of(asked))
+                    planned = spec != info.spec
+                _check_same_layout(info, rules[0], held_spans(asked, rank or 0), spec, own_rank)
+        if (final := casts.dtype_of(infos)) != spec.dtype:
+            spec = replace(spec, dtype=final)
         names = [renamed(each.name, rename) for each in infos]
         place = device or default_device
         targets.append(Target(infos, names, spec, own_rank or 0, place, local, planned))
 
+    casts.warn_of_idle_patterns()
     if rename is not None:
         _check_renaming(targets, rename)
     if plan and (idle := [rule for rule in plan.rules if rule not in matched]):
@@ -124,17 +164,35 @@ def find_targets(
     return targets
 
 
-def warn_if_renumbered(targets: Sequence[Target]) -> None:
+def warn_if_renumbered(targets: Sequence[Target], *, loading: bool = False) -> None:
     """For a caller that was given no ``rename``."""
     moved = renumbered((name, target.info.origin) for target in targets for name in target.names)
-    for target in targets:
-        if target.deferred and (origin := target.info.origin) and origin in moved:
-            warn(
-                f"Layers were renumbered: {target.name!r} was built as {origin.names[0]!r}, and "
-                "would get another layer's weights. Pass rename= to give its name in the whole "
-                "model, or rename={} if the new names are meant."
-            )
-            return
+    built = {
+        target.name: origin.names[0]
+        for target in targets
+        # A recipe that only reads a checkpoint no longer depends on a name.
+        if (recipe := target.info.recipe) and (loading or recipe.random or not recipe.external)
+        if (origin := target.info.origin) and origin in moved
+    }
+    if built:
+        name = next(iter(built))
+        effect = "load reads the checkpoint's" if loading else "it gets the values of"
+        warn(
+            f"Layers were renumbered: {name!r} was built as {built[name]!r}, but {effect} "
+            f"{name!r}, which is another layer's. Pass rename={_renaming(built)} to give the names "
+            "in the whole model, or rename={} if the new names are meant."
+        )
+
+
+def _renaming(built: Mapping[str, str]) -> dict[str, str]:
+    """The shortest prefixes that lead from the present names to the built ones."""
+    prefixes = {}
+    for now, old in built.items():
+        ours, theirs = now.split("."), old.split(".")
+        while ours[1:] and theirs and ours[-1] == theirs[-1]:
+            del ours[-1], theirs[-1]
+        prefixes[".".join(ours)] = ".".join(theirs)
+    return prefixes
 
 
 def _check_renaming(targets: Sequence[Target], rename: Rename) -> None:
@@ -153,14 +211,6 @@ def _check_renaming(targets: Sequence[Target], rename: Rename) -> None:
         )
 
 
-def _float_type(dtype: object) -> DType | None:
-    if dtype is None:
-        return None
-    if not is_floating(float_type := as_dtype(dtype)):
-        raise UsageError(f"dtype must be a floating-point type, not {float_type}.")
-    return float_type
-
-
 def _rank_in(plan: ShardPlan, backend: Backend) -> int:
     rank = plan.rank
     if rank is None:
@@ -175,13 +225,15 @@ def _rank_in(plan: ShardPlan, backend: Backend) -> int:
 
 
 def _check_same_layout(
-    plan: ShardPlan, rule: str, rank: int | None, spec: TensorSpec, own_rank: int | None, name: str
+    info: TensorInfo, rule: str, asked: list[list[range]], spec: TensorSpec, rank: int | None
 ) -> None:
-    asked = TensorSpec(spec.shape, spec.dtype, plan.mesh, plan.rules[rule], name)
-    if held_spans(asked, rank or 0) != held_spans(spec, own_rank or 0):
+    """A rule may add segments to an engine's split, but no rank's part may change its size."""
+    resized = info.spec.mesh and info.spec.local_shape(rank or 0) != spec.local_shape(rank or 0)
+    if resized or asked != held_spans(spec, rank or 0):
+        held = info.spec if info.spec.mesh else spec
         raise UsageError(
-            f"Tensor {name!r} already holds rank {own_rank}'s part of {spec.placements} on "
-            f"{spec.mesh}, and the plan's rule {rule!r} asks for another part. Leave it out of "
+            f"Tensor {info.name!r} already holds rank {rank}'s part of {held.placements} on "
+            f"{held.mesh}, and the plan's rule {rule!r} asks for another part. Leave it out of "
             "the plan, or build the model again."
         )
 
@@ -193,7 +245,8 @@ def remember_layout(target: Target) -> None:
         ranks = spec.mesh.ranks if isinstance(spec.mesh.ranks, tuple) else None
         shards = [(p.dim, p.segments) if isinstance(p, Shard) else None for p in spec.placements]
         note = (spec.shape, spec.mesh.names, spec.mesh.shape, ranks, shards, target.rank)
-        setattr(target.info.tensor, _PLANNED, note)
+        engines = (spec.split_order,) if target.info.spec.mesh else ()
+        setattr(target.info.tensor, _PLANNED, (*note, *engines))
 
 
 def recall_layout(tensor: Any) -> tuple[TensorSpec, int] | None:
@@ -201,11 +254,13 @@ def recall_layout(tensor: Any) -> tuple[TensorSpec, int] | None:
     note = getattr(tensor, _PLANNED, None)
     if note is None:
         return None
-    shape, names, sizes, ranks, shards, rank = note
+    shape, names, sizes, ranks, shards, rank, *engines = note
     if ranks is None:
         mesh = Mesh(**dict(zip(names, sizes, strict=True)))
     else:
         mesh = Mesh.from_ranks(np.reshape(ranks, sizes), names)
     placements = [Replicate() if shard is None else Shard(*shard) for shard in shards]
-    spec = TensorSpec(shape, tensor.dtype, mesh, placements)
-    return (spec, rank) if spec.local_shape(rank) == tuple(tensor.shape) else None
+    spec = TensorSpec(shape, tensor.dtype, mesh, placements, split_order=next(iter(engines), None))
+    # An engine's tensor may show its global shape. Any other that does was gathered since.
+    shapes = [spec.local_shape(rank), *([spec.shape] if engines else [])]
+    return (spec, rank) if tuple(tensor.shape) in shapes else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
+from dataclasses import replace
 
 from hyperinit.core.errors import UsageTypeError
 from hyperinit.core.layout.specs import Mesh, Placement, Shard, TensorSpec, as_placements
@@ -45,10 +45,6 @@ class ShardPlan:
         return f"ShardPlan({self.mesh}, {self.rules}, rank={self.rank}, local={self.local})"
 
 
-def matching_rules(plan: ShardPlan, names: Sequence[str]) -> list[str]:
-    return [rule for rule in plan.rules if any(fnmatchcase(name, rule) for name in names)]
-
-
 def planned_spec(plan: ShardPlan, rule: str | None, built: TensorSpec, name: str) -> TensorSpec:
     """The global layout of a tensor that was built as ``built`` and falls under ``rule``."""
     placements = None if rule is None else plan.rules[rule]
@@ -58,3 +54,20 @@ def planned_spec(plan: ShardPlan, rule: str | None, built: TensorSpec, name: str
             if isinstance(placement, Shard) and -len(shape) <= placement.dim < len(shape):
                 shape[placement.dim] *= parts
     return TensorSpec(shape, built.dtype, plan.mesh, placements, name)
+
+
+def with_segments(spec: TensorSpec, segments: Mapping[int, Sequence[int]]) -> TensorSpec:
+    """An engine's layout, in which the given dimensions are split piece by piece."""
+    placements = tuple(
+        Shard(each.dim, segments[each.dim])
+        if type(each) is Shard and each.dim in segments
+        else each
+        for each in spec.placements or ()
+    )
+    return replace(spec, placements=placements) if placements else spec
+
+
+def segments_of(spec: TensorSpec) -> dict[int, tuple[int, ...]]:
+    """The sizes of the pieces of each fused dimension."""
+    shards = (each for each in spec.placements or () if isinstance(each, Shard))
+    return {shard.dim: shard.segments for shard in shards if shard.segments}

@@ -92,6 +92,20 @@ class Shard(Placement):
         return f"Shard({self.dim}{segments})"
 
 
+@dataclass(frozen=True, init=False, repr=False)
+class DealtShard(Shard):
+    """Runs of ``run`` indices go to the ranks in turn. Unlike segments, the last may be short."""
+
+    run: int
+
+    def __init__(self, dim: int, run: int) -> None:
+        super().__init__(dim)
+        vars(self).update(run=run)
+
+    def __repr__(self) -> str:
+        return f"Shard({self.dim}, in runs of {self.run})"
+
+
 @dataclass(frozen=True)
 class Replicate(Placement):
     """Every rank along a mesh axis holds the same values."""
@@ -220,6 +234,8 @@ def _fitted(placement: Placement, shape: Shape, what: str) -> Placement:
     size = shape[placement.dim]
     if placement.segments is not None and sum(placement.segments) != size:
         raise UsageError(f"{what} has shape {shape}, so {placement} must add up to {size}.")
+    if isinstance(placement, DealtShard):
+        return DealtShard(placement.dim % len(shape), placement.run)
     return Shard(placement.dim % len(shape), placement.segments)
 
 
@@ -235,7 +251,11 @@ def held_spans(spec: TensorSpec, rank: int) -> list[list[range]]:
     """For each dimension, the runs of indices that the rank holds. None of them is empty."""
     held = [[range(size)] if size else [] for size in spec.shape]
     for placement, part, parts in splits(spec, rank):
-        if isinstance(placement, Shard):
+        if isinstance(placement, DealtShard):
+            spans, run = held[placement.dim], placement.run
+            starts = range(part * run, sum(map(len, spans)), parts * run)
+            held[placement.dim] = [each for at in starts for each in _stretch(spans, at, run)]
+        elif isinstance(placement, Shard):
             dim, kept, start = placement.dim, [], 0
             for size in placement.segments or (spec.shape[dim],):
                 inside = [range(max(s.start, start), min(s.stop, start + size)) for s in held[dim]]
@@ -248,7 +268,12 @@ def held_spans(spec: TensorSpec, rank: int) -> list[list[range]]:
 def _chunk(spans: list[range], part: int, parts: int) -> list[range]:
     """One of ``torch.chunk``'s parts of the spans laid end to end."""
     size = -(-sum(map(len, spans)) // parts)
-    start, chunk = part * size, []
+    return _stretch(spans, part * size, size)
+
+
+def _stretch(spans: list[range], start: int, size: int) -> list[range]:
+    """Up to ``size`` indices from ``start`` on, of the spans laid end to end."""
+    chunk = []
     for span in spans:
         if piece := span[max(start, 0) : max(start + size, 0)]:
             chunk.append(piece)

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from hyperinit.core.dtypes import DType
 from hyperinit.core.recipes.base import Recipe, reaching
 
+REMOTE_THREADS = 8  # for reads that wait more than they compute
+
 
 class External(Recipe):
     """A tensor, or a part of one, that is read from outside the model."""
 
-    def __init__(self, shape: Sequence[int], dtype: DType) -> None:
-        super().__init__(shape, dtype)
+    def __init__(self, shape: Sequence[int], dtype: DType, *inputs: Recipe) -> None:
+        super().__init__(shape, dtype, *inputs)
         self.external = True
 
     @property

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -14,11 +14,24 @@ from hyperinit.core.errors import UsageTypeError
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.platforms.torch import blocks, cells, internals, layouts, tensors
 from hyperinit.platforms.torch.arrays import CPU, as_array, as_tensor, torch_dtype
+from hyperinit.platforms.torch.modules import places
 from hyperinit.plugins import Backend, DeviceBuffer, Recipe, TensorInfo, UsageError
 
 
 def _device(name: str) -> torch.device:
     return torch.device(name.replace("gpu", "cuda"))
+
+
+@contextmanager
+def _plainly() -> Iterator[None]:
+    """A tensor that is made under the caller's ``inference_mode`` could never be trained."""
+    wants_gradients = torch.is_grad_enabled()
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(wants_gradients),
+        internals.unrecorded(),
+    ):
+        yield
 
 
 def _has_process_group() -> bool:
@@ -35,12 +48,12 @@ class TorchBackend(Backend):
         if not isinstance(model, torch.nn.Module):
             raise UsageTypeError(f"Expected a torch.nn.Module, not {type(model).__qualname__}.")
         tensors.reshard(model)
-        with internals.unrecorded():
+        with _plainly():
             blocks.close_books()
             return list(tensors.describe(model))
 
     def allocate(self, shape: Shape, dtype: DType, device: str) -> Array | DeviceBuffer:
-        with internals.unrecorded():
+        with _plainly():
             if device == "cpu":
                 return as_array(torch.empty(shape, dtype=torch_dtype(dtype), device=CPU))
             from hyperinit.platforms.torch.accelerator import AcceleratorBuffer
@@ -48,11 +61,11 @@ class TorchBackend(Backend):
             return AcceleratorBuffer(shape, dtype, _device(device))
 
     def install(self, info: TensorInfo, values: Any, device: str) -> None:
-        with internals.unrecorded():
+        with _plainly():
             tensors.install(info, as_tensor(values) if device == "cpu" else values.tensor)
 
     def finish(self, model: Any) -> None:
-        with internals.unrecorded():
+        with _plainly():
             tensors.finish(model)
 
     def read(self, tensor: Any) -> Array:
@@ -92,8 +105,11 @@ class TorchBackend(Backend):
     def rank(self) -> int | None:
         return int(torch.distributed.get_rank()) if _has_process_group() else super().rank()
 
+    def _layers(self, model: Any) -> list[tuple[str, Any]]:
+        return [(place.prefix, place.module) for place in places(model)]
+
     def _set_recipe(self, info: TensorInfo, recipe: Recipe) -> None:
-        with internals.unrecorded():
+        with _plainly():
             tensors.set_recipe(info, recipe)
 
     def _all_gather(self, data: bytes) -> list[bytes] | None:

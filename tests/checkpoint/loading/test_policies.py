@@ -81,6 +81,7 @@ def test_overlap_is_the_common_corner_over_the_reference(shape, stored_shape, ra
     corner = tuple(slice(min(pair)) for pair in zip(shape, stored_shape, strict=True))
     expected[corner] = stored[corner]
     segments = (min(first, shape[1]), shape[1] - min(first, shape[1]))
+    segments = segments if shape[1] == stored_shape[1] else None
     plan = ShardPlan(Mesh(a=3, b=2), {"w": [Shard(0), Shard(1, segments)]}, rank)
     model, oracle = Model({"w": drawn(*shape)}), Model({"w": drawn(*shape)})
     load(model, {"w": stored}, plan=plan, mismatched="overlap", seed=1)
@@ -143,7 +144,7 @@ def test_a_buffer_without_a_recipe_is_loaded_skipped_or_refused():
     [
         ("int8", "float32", None, "is int8, so it is quantised"),
         ("int32", "bfloat16", None, "is int32, so it is quantised"),
-        (FLOAT8, "bfloat16", "fc.weight_scale_inv", "is quantised.*weight_scale_inv"),
+        (FLOAT8, "bfloat16", "fc.scale", "is quantised.*fc.scale"),
         (FLOAT8, FLOAT8, "fc.weight._scale", "is quantised.*_scale"),
         ("int8", "int8", "fc.SCB", "is quantised.*SCB"),
         ("float32", "int8", None, "would not quantise"),

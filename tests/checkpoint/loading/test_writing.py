@@ -142,13 +142,13 @@ def test_two_tensors_mapped_from_one_stay_apart(file):
 
 
 @pytest.mark.parametrize("real", [False, True])
-def test_a_file_that_shrinks_midway_leaves_each_tensor_whole(real, tmp_path):
+def test_a_file_that_shrinks_midway_leaves_each_tensor_whole(real, tmp_path, monkeypatch):
     weights = {name: numbers(300, 200, start=n) for n, name in enumerate("abc")}
     save_file(weights, tmp_path / "good.safetensors")
     save_file(weights, file := tmp_path / "model.safetensors")
     good, shrinking = open_checkpoint(tmp_path / "good.safetensors"), open_checkpoint(file)
     stored = {**shrinking, "a": good["a"], "b": concat([good["b"][:99], shrinking["b"][99:]], 0)}
-    os.truncate(file, 1000)
+    monkeypatch.setattr(ToyBackend, "_threads", lambda self: os.truncate(file, 1000) or 1)
     before = {name: -values for name, values in weights.items()}
     model = Model(before) if real else model_for(weights)
     with pytest.raises(OSError, match=r"(?s)model\.safetensors.*complete.*: 'a'\.$") as caught:
@@ -156,6 +156,7 @@ def test_a_file_that_shrinks_midway_leaves_each_tensor_whole(real, tmp_path):
     assert isinstance(caught.value, HyperinitError)
     assert_holds(model, {**(before if real else {}), "a": weights["a"]})
     assert real or model["b"] is model["c"] is None
+    monkeypatch.setattr(ToyBackend, "_threads", lambda self: 1)
     save_file(weights, file)
     load(model, file)
     assert_holds(model, weights)

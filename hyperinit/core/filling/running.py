@@ -1,0 +1,55 @@
+"""Runs the jobs of a `materialize` or a `load`, and says how far it came if one fails."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+
+from hyperinit.core.dtypes import Array, DType
+from hyperinit.core.errors import CheckpointError, listing
+from hyperinit.core.filling.backend import Backend
+from hyperinit.core.filling.loop import Job, fill, install
+from hyperinit.core.filling.overflow import warn_of_overflow
+from hyperinit.core.random.stream import Key
+from hyperinit.core.recipes.base import Recipe
+from hyperinit.core.recipes.external import REMOTE_THREADS, externals_in
+
+
+def run(
+    backend: Backend,
+    jobs: Sequence[Job],
+    keys: Mapping[int, Key],
+    *,
+    label: str,
+    progress: bool | None,
+    mapped: Callable[[Recipe, DType], Array | None] | None = None,
+) -> int:
+    """Fill every shard, or take it from ``mapped``. Return the bytes read from files."""
+    externals = dict.fromkeys(each for job in jobs for each in externals_in(job.recipe))
+    for external in externals:
+        external.prepare()
+    threads = REMOTE_THREADS if any(external.remote for external in externals) else None
+    try:
+        for job in (job for job in jobs if not job.in_place and job.target.device == "cpu"):
+            if mapped and (pages := mapped(job.recipe, job.dtype)) is not None:
+                install(backend, job, pages)
+        rest = [job for job in jobs if not job.done]
+        read = fill(backend, rest, keys, label=label, progress=progress, io_threads=threads)
+    except BaseException as error:
+        if isinstance(error, OSError) and (externals or isinstance(error, CheckpointError)):
+            raise CheckpointError(f"{error}\n{label} {_outcome(jobs)}") from error
+        if sys.version_info >= (3, 11):
+            error.add_note(f"{label} {_outcome(jobs)}")
+        raise
+    warn_of_overflow([job.target for job in jobs if job.overflowed])
+    return read
+
+
+def _outcome(jobs: Sequence[Job]) -> str:
+    complete = [name for job in jobs if job.done for name in job.target.own_names]
+    if not complete:
+        return "stopped before any tensor was changed."
+    return (
+        "stopped midway. These tensors are complete, and all others are as they were: "
+        f"{listing(complete, len(complete))}."
+    )
