@@ -10,6 +10,7 @@ from hyperinit.core.errors import BackendError, UsageTypeError
 from hyperinit.plugins.registry import registry
 
 if TYPE_CHECKING:
+    from hyperinit.checkpoint.io.paths import CheckpointPath
     from hyperinit.checkpoint.stored.contents import Checkpoint, Contents
 
 
@@ -38,16 +39,14 @@ def open_checkpoint(
 
 
 def open_contents(
-    path: str | os.PathLike[str], format: str | None = None, *, download: bool = True
+    path: str | os.PathLike[str] | CheckpointPath, format: str | None = None
 ) -> Contents:
-    """Index a checkpoint, and leave the parts of tensor-parallel files unjoined.
-
-    Without ``download``, files on the hub that its cache lacks are read by range requests.
-    """
-    from hyperinit.checkpoint.finding.opening import locate, read_contents
+    """Read a checkpoint's headers, and leave the parts of tensor-parallel files unjoined."""
+    from hyperinit.checkpoint.finding.opening import read_contents
+    from hyperinit.checkpoint.io.locating import locate
 
     known = registry()
     if not known.formats:
         cause = known.failures.get("formats", "Its entry point is missing.")
         raise BackendError(f"hyperinit's formats are not registered. {cause} Install it again.")
-    return read_contents(locate(path, download=download), known.formats, format)
+    return read_contents(locate(path), known.formats, format)

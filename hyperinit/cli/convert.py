@@ -13,6 +13,7 @@ from decimal import Decimal
 
 from hyperinit.api.summary.text import counted, printable, size_text
 from hyperinit.checkpoint.formats import writing
+from hyperinit.checkpoint.io.ranges import prepare
 from hyperinit.cli import reading
 from hyperinit.cli.casting import cast_floats, warn_of_overflow
 from hyperinit.cli.companions import companions_in, copy_companion
@@ -97,6 +98,7 @@ def run(arguments: argparse.Namespace) -> Report:
     size = sum(map(writing.nbytes, tensors.values()))
     try:
         with destination.staging(names, size) as folder:
+            prepare(tensors.values())
             for file in companions:
                 copy_companion(file, folder, arguments.dtype)
             with progress_bar("Converting", size, None) as advance:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from hyperinit.api.summary.text import aligned, counted, printable, shape_text
 from hyperinit.checkpoint.formats.writing import nbytes
+from hyperinit.checkpoint.io.ranges import prepare
 from hyperinit.cli import reading
 from hyperinit.cli.comparison import Comparison, compare
 from hyperinit.cli.output import Report, in_natural_order
@@ -85,6 +86,7 @@ def run(arguments: argparse.Namespace) -> Report:
         )
     a, b = first.sources, second.sources
     common = [name for name in a if name in b and a[name].shape == b[name].shape]
+    prepare(side[name] for side in (a, b) for name in common)
     with progress_bar("Comparing", sum(nbytes(a[n]) + nbytes(b[n]) for n in common), None) as bar:
         found = {n: compare(a[n], b[n], arguments.rtol, arguments.atol, bar) for n in common}
     pairs = [_Pair(n, a.get(n), b.get(n), found.get(n)) for n in in_natural_order({**a, **b})]

@@ -45,7 +45,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    contents = open_contents(arguments.checkpoint, download=False)
+    contents = open_contents(arguments.checkpoint)
     entries = dotted(contents.tensors, contents.where)
     parts = [entry for entry in entries.values() if isinstance(entry, Parts)]
     dims = split_dims(parts, reading.split_of(arguments))

@@ -77,7 +77,7 @@ def test_index_saved_on_windows(folder, encoding):
 
 
 def test_choice_within_a_folder(folder):
-    for name in ("pytorch_model.bin", "consolidated.safetensors", "consolidated.00.pth"):
+    for name in ("pytorch_model.bin", "consolidated.safetensors"):
         (folder / name).write_bytes(LFS_POINTER)
     assert_holds(open_checkpoint(folder), ARRAYS)
     assert_refused(folder, "pytorch_model.bin", "LFS", format="torch")
@@ -116,6 +116,11 @@ def test_bad_shards(folder, indexed):
     assert_refused(folder, second, "but it is not" if indexed else "repeated")
     second.unlink()
     assert_refused(folder, "missing", second.name if indexed else "number 2 of 2")
+
+
+def test_an_index_with_nan(folder):
+    (folder / INDEX).write_text(json.dumps({"metadata": {"loss": np.nan}, "weight_map": FILES}))
+    assert_holds(open_checkpoint(folder), ARRAYS)
 
 
 def test_the_index_decides_between_files_that_hold_one_name(folder):

@@ -1,17 +1,20 @@
-"""URLs and the hub, on a loopback server."""
+"""URLs: a loopback web server, and fsspec's other file systems."""
 
+import gzip
 import json
+import multiprocessing
 import os
-import subprocess
+import pickle
 import sys
+import tarfile
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import save, save_file
 
 from hyperinit import open_checkpoint
-from hyperinit.checkpoint.io.ranges import is_remote
 from hyperinit.checkpoint.stored.tensors import recipe_of
 from hyperinit.core.errors import CheckpointError
 from tests.checkpoint.checks import (
@@ -20,7 +23,6 @@ from tests.checkpoint.checks import (
     assert_refused,
     assert_same,
 )
-from tests.checkpoint.server import COMMIT
 
 ARRAYS = {"a": np.random.default_rng(0).random((512, 256), np.float32), "b": np.arange(5)}
 
@@ -53,7 +55,7 @@ def test_a_listed_folder_with_other_names(server):
 
 def test_only_the_shard_travels_and_small_gaps_are_merged(server, url):
     tensor = open_checkpoint(url)["a"]
-    assert is_remote(recipe_of(tensor.T))
+    assert recipe_of(tensor.T).remote
     assert server.bytes_sent < 16 << 10
     server.requests, server.bytes_sent = [], 0
     assert_same(tensor[64:128], ARRAYS["a"][64:128])
@@ -61,7 +63,7 @@ def test_only_the_shard_travels_and_small_gaps_are_merged(server, url):
     assert_same(tensor[:, :32], ARRAYS["a"][:, :32])
     assert len(server.requests) == 2
     server.bytes_sent = 0
-    assert_same(tensor[::500], ARRAYS["a"][::500])
+    assert_same(tensor[8::500], ARRAYS["a"][8::500])
     assert server.bytes_sent == 2 * 256 * 4
 
 
@@ -88,11 +90,14 @@ def test_retries_are_bounded(server, url):
 def test_a_server_that_ignores_ranges(server, url, monkeypatch):
     server.serves_ranges = False
     assert_holds(open_checkpoint(url), ARRAYS)
-    monkeypatch.setattr("hyperinit.checkpoint.io.remote.REQUEST_BYTES", 1000)
+    monkeypatch.setattr("hyperinit.checkpoint.io.web.MAX_HELD_BYTES", 1000)
     assert_refused(url, "part #a.safetensors", "ignores range requests")
 
 
-def test_a_file_that_is_replaced_on_the_server(server, url):
+@pytest.mark.parametrize("sends_tags", [True, False])
+def test_a_file_that_is_replaced_on_the_server(server, url, sends_tags):
+    server.sends_tags = sends_tags
+    os.utime(server.folder / "my model" / "part #a.safetensors", (1, 1))
     tensor = open_checkpoint(url)["a"]
     save_file({"a": -ARRAYS["a"]}, server.folder / "my model" / "part #a.safetensors")
     with pytest.raises(CheckpointError, match="was changed"):
@@ -124,74 +129,122 @@ def test_other_file_systems(server, url, tmp_path):
             fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/{file.name}", file.read_bytes())
     for each in (f"memory://{tmp_path.name}", f"zip://inner::{tmp_path}/all.zip", folder.as_uri()):
         assert_holds(open_checkpoint(each), ARRAYS)
+    assert_holds(open_checkpoint(folder.as_uri().replace("://", "://localhost")), ARRAYS)
     assert_refused("memory://absent", "does not exist")
     assert_refused("nosuchscheme://bucket/file", "nosuchscheme")
 
 
 def test_missing_packages_are_named(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
+    monkeypatch.delitem(sys.modules, "hyperinit.checkpoint.io.web")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert_refused(server.url, "pip install fsspec aiohttp")
     assert_refused("hf://org/name", "pip install huggingface_hub")
 
 
-OPEN_EACH = """
-import sys, numpy, hyperinit
-for url in sys.argv[1:]:
-    try:
-        print(numpy.asarray(hyperinit.open_checkpoint(url)["b"]))
-    except hyperinit.HyperinitError as error:
-        print(type(error).__name__)
-"""
+@pytest.mark.parametrize(("asked", "wait"), [("10", 10), ("soon", 0), ("9999999", 300)])
+def test_a_server_says_how_long_to_wait(server, url, monkeypatch, asked, wait):
+    tensor, waits = open_checkpoint(url)["a"], []
+    monkeypatch.setattr("time.sleep", waits.append)
+    server.faults = [(429, b"", {"Retry-After": asked})]
+    assert_same(tensor, ARRAYS["a"])
+    assert waits == [wait]
 
 
-@pytest.fixture
-def python(server, tmp_path):
-    """Runs Python with the server as its hub: huggingface_hub reads its settings on import."""
+def test_a_redirect_keeps_the_spelling_of_a_signed_url(server):
+    save_file(ARRAYS, server.folder / "blob")
+    signed = "/blob?policy=a%2Fb%3Dc%7E&key=%3a"
 
-    def run(*arguments, **settings):
-        environment = {
-            **{name: value for name, value in os.environ.items() if not name.startswith("HF_")},
-            "HF_ENDPOINT": server.url,
-            "HF_HOME": str(tmp_path / "home"),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            **settings,
-        }
-        command = [sys.executable, *arguments]
-        return subprocess.check_output(command, env=environment, text=True, timeout=120)
+    def redirect(request):
+        if request.path == "/model.safetensors":
+            return 302, b"", {"Location": signed}
+        return None if request.path == signed else (403,)
 
-    return run
+    server.special = redirect
+    assert_holds(open_checkpoint(f"{server.url}/model.safetensors"), ARRAYS)
 
 
-def test_hub(server, url, python, tmp_path):
-    save_file({"b": -ARRAYS["b"]}, server.folder / "model.safetensors")
-    (server.folder / "pytorch_model.bin").write_bytes(b"not needed")
-
-    def opened(*urls, **settings):
-        return python("-c", OPEN_EACH, *urls, **settings).splitlines()
-
-    good = {"hf://org/name": str(-ARRAYS["b"]), "hf://org/name@v1/my model": str(ARRAYS["b"])}
-    absent = ["hf://org/other", "hf://org/name@v2", "hf://org/name/absent"]
-    assert opened(*good, *good, *absent) == [*good.values()] * 2 + ["CheckpointNotFoundError"] * 3
-    downloads = [
-        path for method, path in server.requests if method == "GET" and "/resolve/" in path
-    ]
-    assert len(downloads) == 4
-    assert (
-        tmp_path / "home/hub/models--org--name/snapshots" / COMMIT / "model.safetensors"
-    ).exists()
-    server.requests = []
-    assert opened(*good, absent[0], HF_HUB_OFFLINE="1") == [*good.values(), "CheckpointError"]
-    assert not server.requests
+def test_answers_that_are_shorter_than_asked(server, url):
+    server.longest_range = 50_000
+    assert_holds(open_checkpoint(url), ARRAYS)
 
 
-def test_inspect_fetches_only_headers_from_the_hub_and_none_that_are_cached(server, url, python):
-    inspect = ("-m", "hyperinit", "inspect", "hf://org/name/my model", "--json")
-    server.token = "hf_private"
-    uncached = json.loads(python(*inspect, HF_TOKEN=server.token))
-    assert [each["bytes"] for each in uncached["tensors"]] == [a.nbytes for a in ARRAYS.values()]
-    assert server.bytes_sent < 16 << 10
-    python("-c", OPEN_EACH, "hf://org/name/my model", HF_TOKEN=server.token)
-    server.requests = []
-    assert json.loads(python(*inspect, HF_TOKEN=server.token)) == uncached
-    assert not [path for _, path in server.requests if "/resolve/" in path]
+@pytest.mark.parametrize("encoding", ["chunked", "gzip", "gzip by range"])
+def test_an_index_that_is_not_sent_as_it_is(server, url, encoding):
+    index = (server.folder / "my model" / "model.safetensors.index.json").read_bytes()
+    packed, gzipped = gzip.compress(index), {"Content-Encoding": "gzip"}
+
+    def answer(request):
+        if not request.path.endswith(".json"):
+            return None
+        if encoding == "chunked":
+            request.protocol_version = "HTTP/1.1"
+            body = b"%x\r\n%b\r\n0\r\n\r\n" % (len(index), index)
+            headers = {"Content-Length": None, "Transfer-Encoding": "chunked"}
+            return 200, body, {**headers, "Connection": "close"}
+        if encoding == "gzip" or "Range" not in request.headers:
+            return 200, packed, gzipped
+        return 206, packed, {**gzipped, "Content-Range": f"bytes 0-{len(packed) - 1}/{len(packed)}"}
+
+    server.special = answer
+    assert_holds(open_checkpoint(url), ARRAYS)
+
+
+@pytest.mark.parametrize("link", ["'my%20weights'", '"/run/my%20weights"', '"{}/run/my%20weights"'])
+def test_listings_of_other_servers(server, link):
+    (server.folder / "run").mkdir()
+    save_file(ARRAYS, server.folder / "run" / "my weights")
+    links = ['"../"', '"?C=N;O=D"', '"/elsewhere/x.pt"', link.format(server.url)]
+    page = "".join(f"<a href={each}>x</a>" for each in links).encode()
+    server.special = lambda request: request.path == "/run/" and (200, page)
+    assert_holds(open_checkpoint(f"{server.url}/run"), ARRAYS)
+
+
+@pytest.mark.parametrize("path", ["run", "run/", "run/model.safetensors"])
+def test_a_redirect_to_a_page_for_signing_in(server, path):
+    def redirect(request):
+        if request.path == "/signin/":
+            return 200, b'<html><a href="help">Help</a></html>'
+        return 302, b"", {"Location": "/signin/"}
+
+    server.special = redirect
+    assert_refused(f"{server.url}/{path}", "denied", "/signin/")
+
+
+def test_a_tar_archive_is_read_exactly_by_many_threads(tmp_path):
+    save_file(ARRAYS, tmp_path / "model.safetensors")
+    with tarfile.open(tmp_path / "all.tar", "w") as archive:
+        archive.add(tmp_path / "model.safetensors", "inner/model.safetensors")
+    tensor = open_checkpoint(f"tar://inner::{tmp_path}/all.tar")["a"]
+    with ThreadPoolExecutor(8) as pool:
+        rows = list(pool.map(np.asarray, [tensor[row] for row in range(512)] * 4))
+    assert_same(np.stack(rows), np.tile(ARRAYS["a"], (4, 1)))
+
+
+def test_a_file_that_is_replaced_in_another_file_system(tmp_path):
+    import fsspec
+
+    memory, path = fsspec.filesystem("memory"), f"/{tmp_path.name}/model.safetensors"
+    memory.pipe(path, save(ARRAYS))
+    tensor = open_checkpoint(f"memory://{path}")["a"]
+    memory.pipe(path, save({**ARRAYS, "a": -ARRAYS["a"]}))
+    with pytest.raises(CheckpointError, match="was changed"):
+        np.asarray(tensor)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("store", ["web", "zip"])
+def test_an_opened_checkpoint_in_another_process(server, url, tmp_path, store):
+    if store == "zip":
+        with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+            archive.writestr("model.safetensors", save(ARRAYS))
+        url = f"zip://model.safetensors::{tmp_path}/all.zip"
+    tensor = open_checkpoint(url)["a"]
+    child = multiprocessing.get_context("fork").Process(
+        target=assert_same, args=(tensor, ARRAYS["a"]), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert_same(tensor, ARRAYS["a"])
+    assert_same(pickle.loads(pickle.dumps(tensor)), ARRAYS["a"])

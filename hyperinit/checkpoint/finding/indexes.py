@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from hyperinit.checkpoint.finding.listing import NUMBERED
 from hyperinit.checkpoint.io.damage import damaged, read_json
+from hyperinit.checkpoint.io.damage import require_all as require_all
 from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.stored.contents import Contents
 from hyperinit.checkpoint.stored.nesting import Keys
 from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, listing
-
-NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
 
 
 def is_index(file: CheckpointPath) -> bool:
@@ -32,8 +31,8 @@ def _weight_map(index: CheckpointPath) -> dict[str, str]:
     return weight_map
 
 
-def first_shard(index: CheckpointPath) -> CheckpointPath:
-    return index.parent / next(iter(_weight_map(index).values()))
+def shards_of(index: CheckpointPath) -> list[CheckpointPath]:
+    return [index.parent / name for name in dict.fromkeys(_weight_map(index).values())]
 
 
 def read_indexed(index: CheckpointPath, read: Callable[[CheckpointPath], Contents]) -> Contents:
@@ -42,9 +41,11 @@ def read_indexed(index: CheckpointPath, read: Callable[[CheckpointPath], Content
     folder = index.parent
     paths = {name: folder / name for name in dict.fromkeys(weight_map.values())}
     files = {str(path): path for path in paths.values()}  # A file may be spelled in two ways.
-    if missing := [file.name for file in files.values() if not file.is_file()]:
+    if missing := [file for file in files.values() if not file.is_file()]:
+        missing[0]._require_access()
         raise CheckpointNotFoundError(
-            f"{index} lists files that are missing: {listing(missing)}. Copy or download them."
+            f"{index} lists files that are missing: {listing(file.name for file in missing)}. "
+            "Copy or download them."
         )
     shards = {where: read(file) for where, file in files.items()}
     held = {where: {".".join(keys) for keys in shard.tensors} for where, shard in shards.items()}
@@ -63,35 +64,15 @@ def read_indexed(index: CheckpointPath, read: Callable[[CheckpointPath], Content
 
 
 def read_numbered(
-    folder: CheckpointPath,
-    files: Sequence[CheckpointPath],
-    read: Callable[[CheckpointPath], Contents],
+    files: Sequence[CheckpointPath], read: Callable[[CheckpointPath], Contents]
 ) -> Contents:
     """Files such as ``model-00001-of-00003.safetensors``, without an index."""
+    folder = files[0].parent
     shards = [read(file) for file in files]  # A file may know better why it is no whole.
     matches = [match for file in files if (match := NUMBERED.fullmatch(file.name))]
-    if len({match.group("stem", "count", "suffix") for match in matches}) > 1:
-        raise CheckpointError(
-            f"{folder} holds files of several checkpoints, and no index: "
-            f"{listing(file.name for file in files)}. Keep those of one."
-        )
     numbers = [int(match["number"]) for match in matches]
     require_all(folder, numbers, int(matches[0]["count"]), first=min(1, *numbers))
     return _merged(folder, shards)
-
-
-def require_all(folder: CheckpointPath, numbers: Sequence[int], count: int, first: int = 0) -> None:
-    """Check that a folder has each of ``count`` numbered shards once."""
-    present, expected = set(numbers), range(first, first + count)
-    if (missing := next((n for n in expected if n not in present), None)) is not None:
-        raise CheckpointNotFoundError(
-            f"Shard number {missing} of {count} is missing from {folder}. Copy or download it."
-        )
-    if len(numbers) != count:
-        raise CheckpointError(
-            f"{folder} should hold {count} shards, but their numbers are {sorted(numbers)}. "
-            "Remove those that are repeated, or left from another save."
-        )
 
 
 def _merged(where: CheckpointPath, shards: Sequence[Contents]) -> Contents:

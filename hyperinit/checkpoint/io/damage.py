@@ -1,20 +1,29 @@
-"""Explains what is wrong with a file that cannot be read."""
+"""How formats report a file that breaks their rules. `finding.diagnosis` may know the cause."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from hyperinit.checkpoint.io.paths import CheckpointPath
-from hyperinit.core.errors import CheckpointError, HyperinitError, HyperinitWarning
+from hyperinit.checkpoint.io.paths import CheckpointPath, DamageError
+from hyperinit.core.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    HyperinitError,
+    HyperinitWarning,
+)
 
 MAX_JSON_BYTES = 100_000_000  # as in the safetensors library
 
+# How the files start, in lower case, that failed downloads leave in a checkpoint's place.
+LFS_POINTER = (b"version https://git-lfs",)
+WEB_PAGE = (b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<error")
+
 
 def damaged(file: object, cause: str) -> CheckpointError:
-    return CheckpointError(f"{file} is damaged: {cause}. Copy, download or save it again.")
+    return DamageError(f"{file} is damaged: {cause}. Copy, download or save it again.", file)
 
 
 @contextmanager
@@ -25,28 +34,15 @@ def parsing(file: CheckpointPath, kind: str) -> Iterator[None]:
     except (HyperinitError, HyperinitWarning, MemoryError):
         raise
     except Exception as error:
-        refuse_stand_in(file)
         cause = f"{type(error).__name__}: {str(error)[:200]}"
         raise damaged(file, f"it cannot be read as {kind} ({cause})") from error
 
 
 def refuse_stand_in(file: CheckpointPath) -> None:
-    """Raise for what failed downloads leave in a checkpoint's place."""
-    if not file.is_file():
-        return
+    """For a parser that would take an empty file, or a page of text, for one without tensors."""
     start = file.head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if not file.head:
-        raise CheckpointError(f"{file} is empty. Copy, download or save it again.")
-    if start.startswith(b"version https://git-lfs"):
-        raise CheckpointError(
-            f"{file} is a Git LFS pointer, not the file that it stands for. Fetch that with "
-            "`git lfs pull`."
-        )
-    if start.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<error")):
-        raise CheckpointError(
-            f"{file} is an HTML or XML page, not a checkpoint: a download probably ended at an "
-            "error or login page. Check the address and your access, and download it again."
-        )
+    if file.is_file() and (not file.head or start.startswith(LFS_POINTER + WEB_PAGE)):
+        raise damaged(file, "it holds no checkpoint")
 
 
 def read_json(file: CheckpointPath, offset: int, size: int) -> Any:
@@ -58,9 +54,23 @@ def read_json(file: CheckpointPath, offset: int, size: int) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if found.setdefault(key, value) is not value and found[key] != value:
                 raise damaged(file, f"it lists {key[:200]!r} twice")
         return found
 
     with parsing(file, "JSON"):
         return json.loads(file.read(offset, size), object_pairs_hook=without_repeats)
+
+
+def require_all(folder: CheckpointPath, numbers: Sequence[int], count: int, first: int = 0) -> None:
+    """Check that a folder has each of ``count`` numbered shards once."""
+    present, expected = set(numbers), range(first, first + count)
+    if (missing := next((n for n in expected if n not in present), None)) is not None:
+        raise CheckpointNotFoundError(
+            f"Shard number {missing} of {count} is missing from {folder}. Copy or download it."
+        )
+    if len(numbers) != count:
+        raise CheckpointError(
+            f"{folder} should hold {count} shards, but their numbers are {sorted(numbers)}. "
+            "Remove those that are repeated, or left from another save."
+        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import mmap
 import os
+import re
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -13,6 +14,18 @@ from functools import cached_property
 from typing import Any, BinaryIO
 
 from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError
+
+HEAD_BYTES = 4096
+
+_NO_NAME = re.compile(r"|\.\.|[A-Za-z]:.*|.*\0.*", re.DOTALL)  # C: would start a path on Windows.
+
+
+class DamageError(CheckpointError):
+    """A file breaks its format's rules."""
+
+    def __init__(self, message: str, file: object = None) -> None:
+        super().__init__(message)
+        self.file = file
 
 
 class CheckpointPath(ABC):
@@ -36,7 +49,7 @@ class CheckpointPath(ABC):
     def __truediv__(self, relative: str) -> CheckpointPath:
         """A path inside this folder. Names come from files, so none may lead out of it."""
         segments = [each for each in relative.replace("\\", "/").split("/") if each != "."]
-        if not segments or any(each in ("", "..") or {":", "\0"} & set(each) for each in segments):
+        if not segments or any(map(_NO_NAME.fullmatch, segments)):
             raise CheckpointError(
                 f"The checkpoint in {self} names the file {relative[:200]!r}, which is not a path "
                 "inside that folder. Only files inside it are read."
@@ -63,16 +76,22 @@ class CheckpointPath(ABC):
     @cached_property
     def head(self) -> bytes:
         """Up to 4,096 bytes from a file's start. Empty for a folder."""
-        return self.read(0, min(self.size, 4096)) if self.is_file() else b""
+        return self.read(0, min(self.size, HEAD_BYTES)) if self.is_file() else b""
 
     @property
     def _local(self) -> LocalPath | None:
         """The file on this machine that has the bytes."""
         return None
 
+    def _will_read(self, size: int, *, now: bool) -> None:  # noqa: B027
+        """Notice of a read of values, in a plan or as it begins. A store may download the file."""
+
+    def _require_access(self) -> None:  # noqa: B027
+        """Raise if the path only seems to be absent or empty, because a server hides it."""
+
     def _require(self, offset: int, size: int) -> None:
         if offset < 0 or size < 0:
-            raise CheckpointError(f"{self} is damaged: it gives a negative offset or length.")
+            raise DamageError(f"{self} is damaged: it gives a negative offset or length.", self)
         if offset + size > self.size:
             raise cut_off(self, offset + size)
 
@@ -82,6 +101,10 @@ class CheckpointPath(ABC):
     @abstractmethod
     def _read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill all of a non-empty buffer of bytes. Called from several threads."""
+
+    def __format__(self, spec: str) -> str:
+        """For messages: a name may hold characters that would control a terminal."""
+        return format("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(self)), spec)
 
     def __repr__(self) -> str:
         return f"<CheckpointPath {self}>"
@@ -182,9 +205,10 @@ def _identity_of(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def cut_off(file: CheckpointPath, needed: int) -> CheckpointError:
-    return CheckpointError(
+    return DamageError(
         f"{file} is cut off or damaged: it has {file.size} bytes, and its contents need {needed}. "
-        "Copy or download it again."
+        "Copy or download it again.",
+        file,
     )
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -36,6 +37,11 @@ class InFile(External):
         super().__init__(shape, dtype)
         self.file = file
 
+    @cached_property
+    def strides(self) -> Shape:
+        """In bytes. Where they are not known, as they would usually be."""
+        return row_major(self.shape, self.dtype.itemsize)
+
     @property
     def source(self) -> str:
         return str(self.file)
@@ -43,6 +49,15 @@ class InFile(External):
     @property
     def remote(self) -> bool:
         return self.file._local is None
+
+    def expect(self, box: Box) -> None:
+        """Requests take in small gaps, so a column shard costs nearly all of its tensor."""
+        itemsize, strides = self.dtype.itemsize, self.strides
+        shape = tuple(len(box[dim]) for dim in self.order)
+        steps = tuple(box[dim].step * strides[dim] * (len(box[dim]) > 1) for dim in self.order)
+        merged = _widest_gap(shape, steps) <= _REQUEST_GAP_BYTES
+        size = extent(shape, steps, itemsize) if merged else boxes.volume(box) * itemsize
+        self.file._will_read(size, now=False)
 
     def prepare(self) -> None:
         if local := self.file._local:
@@ -123,6 +138,7 @@ class FileRange(InFile):
                     self._copy_through_scratch(offset, span, strides, out, context)
                 else:
                     kernel.convert(np.ndarray(out.shape, self.dtype, window, 0, strides), out)
+                    local.check_unchanged()
                     context.reads.append(out.size * itemsize)
                 del window
         else:
@@ -136,6 +152,7 @@ class FileRange(InFile):
         kernel.convert(np.ndarray(out.shape, self.dtype, scratch, 0, strides), out)
 
     def _read(self, offset: int, out: Array, context: Context) -> None:
+        self.file._will_read(out.nbytes, now=True)
         self.file._read_into(offset, out.reshape(-1).view(np.uint8).data)
         context.reads.append(out.nbytes)
 
@@ -183,6 +200,29 @@ class Lazy(InFile):
 
     def fill(self, box: Box, out: Array, context: Context) -> None:
         self.resolve().fill(box, out, context)
+
+
+def prepare(recipes: Iterable[Recipe]) -> None:
+    """Before filling: fetch the files that are worth having whole, and check the headers."""
+    recipes = list(recipes)
+    for recipe in filter(is_remote, recipes):
+        for leaf, box in _needs(recipe):
+            if isinstance(leaf, InFile):
+                leaf.expect(box)
+    for recipe in recipes:
+        read_headers(recipe)
+
+
+def _needs(root: Recipe) -> set[tuple[Recipe, Box]]:
+    """Each recipe that filling the root uses, with the box that it is asked for."""
+    found: set[tuple[Recipe, Box]] = set()
+    stack = [(root, boxes.whole(root.shape))]
+    while stack:
+        recipe, box = need = stack.pop()
+        if need not in found and boxes.volume(box):
+            found.add(need)
+            stack += recipe.needs(box)
+    return found
 
 
 def read_headers(recipe: Recipe) -> None:
