@@ -23,9 +23,9 @@ from hyperinit.core.recipes.kinds import Replay, Unknown, Values
 from hyperinit.plugins import choice
 
 
-def opened(checkpoint: object, *, download: bool = True) -> Contents | Mapping[Any, Any]:
+def opened(checkpoint: object) -> Contents | Mapping[Any, Any]:
     if isinstance(checkpoint, str | os.PathLike):
-        return open_contents(checkpoint, download=download)
+        return open_contents(checkpoint)
     if not isinstance(checkpoint, Contents | Mapping):
         raise UsageTypeError(
             "A checkpoint is a path, a URL or a mapping from names to tensors, not "
@@ -34,11 +34,9 @@ def opened(checkpoint: object, *, download: bool = True) -> Contents | Mapping[A
     return checkpoint
 
 
-def read_entries(
-    checkpoint: object, wanted: Collection[str], add: bool, *, download: bool = True
-) -> dict[str, Entry]:
+def read_entries(checkpoint: object, wanted: Collection[str], add: bool) -> dict[str, Entry]:
     """The weights, without any training state that is nested beside them."""
-    checkpoint = opened(checkpoint, download=download)
+    checkpoint = opened(checkpoint)
     contents = contents_of(checkpoint) if isinstance(checkpoint, Checkpoint) else checkpoint
     if isinstance(contents, Contents) and contents.is_difference and not add:
         raise UsageError(

@@ -65,7 +65,7 @@ def prepare_load(
         warn_if_renumbered(targets, loading=True)
     warn_of_narrowing(known, model, targets, options.dtype)
     names = [name for target in targets for name in target.names]
-    entries = read_entries(checkpoint, names, options.add, download=not options.defer)
+    entries = read_entries(checkpoint, names, options.add)
     entries = dequantized_for(targets, entries)
     rules = library_rules(known, model, targets, entries, options.saved_by, load.find_targets)
     with rules as (targets, entries, optional):

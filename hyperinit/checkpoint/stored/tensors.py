@@ -199,7 +199,12 @@ def stored_at(
 
 def sizes(file: CheckpointPath, values: object, *, bounded: bool = True) -> Shape:
     """Check what a file gives as a shape or, without a bound on the product, as positions."""
-    if isinstance(values, list | tuple) and len(values) <= MAX_DIMENSIONS:
+    if isinstance(values, list | tuple):
+        if len(values) > MAX_DIMENSIONS:
+            raise CheckpointError(
+                f"{file} has a tensor of {len(values)} dimensions, and the limit is "
+                f"{MAX_DIMENSIONS}. Reshape it, and save it again."
+            )
         found = tuple(int(v) for v in values if type(v) is int or isinstance(v, np.integer))
         fits = len(found) == len(values) and all(0 <= size < 1 << 58 for size in found)
         if fits and not (bounded and math.prod(filter(None, found)) >> 58):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,6 +15,7 @@ from hyperinit.core.filling.memory import HUGE_PAGE, host_array
 from hyperinit.core.filling.overflow import overflowed
 from hyperinit.core.filling.progress import progress_bar
 from hyperinit.core.filling.targets import Target, remember_layout
+from hyperinit.core.filling.workers import Workers
 from hyperinit.core.layout import boxes
 from hyperinit.core.layout.boxes import Box
 from hyperinit.core.random import kernel
@@ -71,7 +72,7 @@ def fill(
     ``io_threads`` is for recipes that wait more than they compute.
     """
     threads = io_threads or backend._threads()
-    pool = ThreadPoolExecutor(threads, "hyperinit")
+    pool = Workers(threads)
     running: deque[_Started] = deque()
     reads: list[int] = []
     ahead = 0
@@ -148,7 +149,10 @@ def _tasks(job: Job, memory: Array | DeviceBuffer, context: Context) -> Iterator
 
     def fill_slab(recipe: Recipe, box: Box, place: Box) -> int:
         def produce(out: Array) -> None:
-            recipe.fill(box, out, context)
+            try:
+                recipe.fill(box, out, context)
+            except MemoryError as error:
+                raise MemoryError(f"Filling {job.target.info.name!r} failed. {error}") from error
             if not job.overflowed and overflowed(recipe, box, out, context):
                 job.overflowed = True
 

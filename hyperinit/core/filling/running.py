@@ -12,7 +12,7 @@ from hyperinit.core.filling.loop import Job, fill, install
 from hyperinit.core.filling.overflow import warn_of_overflow
 from hyperinit.core.random.stream import Key
 from hyperinit.core.recipes.base import Recipe
-from hyperinit.core.recipes.external import REMOTE_THREADS, externals_in
+from hyperinit.core.recipes.external import REMOTE_THREADS, prepare_all
 
 
 def run(
@@ -25,9 +25,7 @@ def run(
     mapped: Callable[[Recipe, DType], Array | None] | None = None,
 ) -> int:
     """Fill every shard, or take it from ``mapped``. Return the bytes read from files."""
-    externals = dict.fromkeys(each for job in jobs for each in externals_in(job.recipe))
-    for external in externals:
-        external.prepare()
+    externals = prepare_all(job.recipe for job in jobs)
     threads = REMOTE_THREADS if any(external.remote for external in externals) else None
     try:
         for job in (job for job in jobs if not job.in_place and job.target.device == "cpu"):

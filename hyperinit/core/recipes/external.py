@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from hyperinit.core.dtypes import DType
+from hyperinit.core.layout import boxes
+from hyperinit.core.layout.boxes import Box
 from hyperinit.core.recipes.base import Recipe, reaching
 
 REMOTE_THREADS = 8  # for reads that wait more than they compute
@@ -27,6 +29,9 @@ class External(Recipe):
         """Whether reading it waits for a server."""
         return False
 
+    def expect(self, box: Box) -> None:
+        """Told of each box that will be read, before any `prepare`."""
+
     def prepare(self) -> None:
         """Find what would keep it from being read, before any tensor of the model changes."""
 
@@ -35,3 +40,21 @@ def externals_in(recipe: Recipe) -> list[External]:
     """What filling the recipe would read."""
     steps = reaching(recipe) if recipe.external else []
     return [step for step in steps if isinstance(step, External) and 0 not in step.shape]
+
+
+def prepare_all(recipes: Iterable[Recipe]) -> list[External]:
+    """Make ready, and return, all that filling the recipes will read."""
+    found: dict[External, None] = {}
+    for root in recipes:
+        seen, stack = set(), [(root, boxes.whole(root.shape))]
+        while stack:
+            recipe, box = need = stack.pop()
+            if recipe.external and need not in seen and boxes.volume(box):
+                seen.add(need)
+                stack += recipe.needs(box)
+                if isinstance(recipe, External):
+                    recipe.expect(box)
+                    found[recipe] = None
+    for external in found:
+        external.prepare()
+    return list(found)

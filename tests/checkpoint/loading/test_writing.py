@@ -200,3 +200,13 @@ def test_a_url_is_read_by_range(server):
     report = load(model, f"{server.url}/model.safetensors", plan=rows(1), mmap=True)
     assert_holds(model, {name: values[4:] for name, values in WEIGHTS.items()})
     assert report.bytes_read == 3 * model["a"].nbytes
+
+
+@pytest.mark.parametrize("kind", [MemoryError, RuntimeError])
+def test_lack_of_memory_names_the_tensor_and_keeps_its_type(file, monkeypatch, kind):
+    def allocate(self, shape, dtype, device):
+        raise kind("Out of memory.")
+
+    monkeypatch.setattr(ToyBackend, "allocate", allocate)
+    with pytest.raises(kind, match=r"bytes for 'a' failed\. Out of memory"):
+        load(model_for(WEIGHTS), file)
