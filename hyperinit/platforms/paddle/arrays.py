@@ -38,16 +38,21 @@ def to_array(tensor: Any) -> Array:
     return values.view(as_dtype(tensor.dtype))
 
 
-def to_tensor(values: Array) -> Any:
-    """A CPU tensor in the memory of a contiguous, writable array."""
+def to_tensor(values: Array, place: Any = None) -> Any:
+    """A tensor of a contiguous, writable array. On the CPU, the default, it shares its memory."""
     native = paddle_dtype(values.dtype)
     # Paddle reads uint16 as bfloat16, and takes no array of 8-bit floats.
     carrier: Any = np.uint16 if values.dtype == BFLOAT16 else values.dtype
     if values.dtype.name.startswith("float8"):
         carrier = np.uint8
-    tensor = internals.without_storage((), "float32")
+    tensor = internals.without_memory((), "float32")
     tensor.get_tensor().set(values.view(carrier), paddle.CPUPlace(), True)
-    return tensor if tensor.dtype == native else tensor.view(native)
+    tensor = tensor if tensor.dtype == native else tensor.view(native)
+    return (
+        tensor
+        if place is None or internals.as_place(place).is_cpu_place()
+        else internals.copied_to(tensor, place)
+    )
 
 
 def untouched_zeros(shape: Shape, dtype: DType) -> Any:
@@ -64,6 +69,10 @@ def recipe_of_values(values: Array) -> Recipe:
     return constant_in(values) or Values(values)
 
 
+def recipe_of_real(tensor: Any) -> Recipe:
+    return recipe_of_values(to_array(tensor))
+
+
 def constant(shape: Shape, dtype: DType, value: Any) -> Recipe:
     """A constant, rounded by Paddle's own rules."""
     if value in (0, 1):
@@ -74,5 +83,5 @@ def constant(shape: Shape, dtype: DType, value: Any) -> Recipe:
 def move(tensor: Any, device: str) -> None:
     """Move a real tensor, keeping the object."""
     place = internals.place_named(device)
-    if internals.has_storage(tensor) and str(tensor.place) != str(place):
-        internals.replace_storage(tensor, internals.copied_to(tensor, place))
+    if internals.has_memory(tensor) and str(tensor.place) != str(place):
+        internals.replace_data(tensor, internals.copied_to(tensor, place))

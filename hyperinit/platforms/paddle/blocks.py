@@ -9,35 +9,42 @@ from typing import Any
 
 import paddle
 from paddle import nn
+from paddle.distributed import stream
 
-from hyperinit.platforms.paddle import functions, internals, settling
-from hyperinit.platforms.paddle.current import BLOCKS, Block, outside_blocks
-from hyperinit.platforms.paddle.functions import Function
-from hyperinit.platforms.paddle.recorder import dispatch
+from hyperinit.platforms.paddle import arrays, constructors, internals, operands, pipelines
+from hyperinit.platforms.paddle.constructors import Function
+from hyperinit.platforms.paddle.host import HOST
+from hyperinit.platforms.paddle.operators import dispatch
+from hyperinit.platforms.paddle.records import BLOCKS, RECORDINGS, outside_blocks
 from hyperinit.platforms.paddle.replay import Call
 from hyperinit.plugins import UsageError, patched
+from hyperinit.recording.blocks import Block, Recording, recording_for
+from hyperinit.recording.patching import SharedPatches
+from hyperinit.recording.records import Storage
 
 _HANDLED: list[tuple[Any, str, Function]] = [
-    (internals.Initializer, "__call__", functions.initialize_now),
-    (paddle.Tensor, "__init__", functions.new_tensor),
-    (paddle.Tensor, "__deepcopy__", functions.deep_copy),
-    (paddle.Tensor, internals.LOCAL_METHOD, functions.local_part),
-    (internals.Parameter, "__init_by_shape__", functions.new_parameter),
-    (internals.Parameter, "__init_by_tensor__", functions.new_parameter_from),
-    (internals.Parameter, "__deepcopy__", functions.deep_copy),
-    (internals.Parameter, internals.COPY_METHOD, functions.copy_to),
-    (internals.Parameter, "set_init_func", functions.set_init_function),
-    (internals.Parameter, "initialize", functions.initialize_lazy),
-    (nn.Layer, "__init__", functions.new_layer),
-    (nn.Layer, "__setstate__", functions.new_layer),
-    (nn.Layer, "__setattr__", functions.register),
-    (nn.Layer, "register_buffer", functions.register_buffer),
-    (nn.Layer, internals.CAST_METHOD, functions.cast_tensor),
-    (nn.Embedding, "__init__", functions.new_embedding),
-    (internals.RNNBase, "flatten_parameters", functions.flatten),
-    (*internals.FUSING, functions.fuse),
-    *((*each, functions.reshard) for each in internals.RESHARDING),
-    *((*each, functions.save) for each in internals.SAVING),
+    (internals.Initializer, "__call__", constructors.initialize_now),
+    (paddle.Tensor, "__init__", constructors.new_tensor),
+    (paddle.Tensor, "__deepcopy__", constructors.deep_copy),
+    (paddle.Tensor, internals.LOCAL_METHOD, constructors.local_part),
+    (internals.Parameter, "__init_by_shape__", constructors.new_parameter),
+    (internals.Parameter, "__init_by_tensor__", constructors.new_parameter_from),
+    (internals.Parameter, "__deepcopy__", constructors.deep_copy),
+    (internals.Parameter, internals.COPY_METHOD, constructors.copy_to),
+    (internals.Parameter, "set_init_func", constructors.set_init_function),
+    (internals.Parameter, "initialize", constructors.initialize_lazy),
+    (nn.Layer, "__init__", constructors.new_layer),
+    (nn.Layer, "__setstate__", constructors.new_layer),
+    (nn.Layer, "__setattr__", constructors.register),
+    (nn.Layer, "register_buffer", constructors.register),
+    (nn.Layer, internals.CAST_METHOD, constructors.cast_tensor),
+    (nn.Embedding, "__init__", constructors.new_embedding),
+    (internals.RNNBase, "flatten_parameters", constructors.flatten),
+    (*internals.FUSING, constructors.fuse),
+    *((stream, name, constructors.collective) for name in stream.__all__),
+    (*internals.SYNCHRONIZING, pipelines.synchronize),
+    *((*each, constructors.reshard) for each in internals.RESHARDING),
+    *((*each, constructors.save) for each in internals.SAVING),
 ]
 
 
@@ -48,17 +55,28 @@ def init_on_device(device: str, include_buffers: bool) -> Iterator[None]:
             "Paddle is in static graph mode, where parameters cannot be deferred. Build the model "
             "after paddle.disable_static(), or pass backend= if it is another framework's."
         )
-    block = Block(device, include_buffers)
-    with BLOCKS.enter(block):
-        try:
+    # A block for a real device records too, since its code may use deferred tensors.
+    with _PATCHES.installed(), recording_for(HOST, "meta", _Recording) as recording:
+        assert recording
+        with RECORDINGS.enter(recording), BLOCKS.enter(Block(device, include_buffers, recording)):
             yield
-        finally:
+        for layer in () if device == "meta" else list(recording.layers.values()):
             with outside_blocks():
-                settling.settle(block)
+                for _, tensor, kind in HOST.registered(layer):
+                    if kind == "parameter" or include_buffers:
+                        arrays.move(tensor, device)
+
+
+class _Recording(Recording):
+    def settle(self, storage: Storage) -> None:
+        for tensor in [reference() for reference in storage.tensors]:
+            if tensor is not None and internals.has_memory(tensor):
+                operands.use(tensor)  # It takes in a write that we did not see.
+        super().settle(storage)
 
 
 @contextmanager
-def patches() -> Iterator[None]:
+def _patches() -> Iterator[None]:
     tensor = paddle.Tensor
     data, place = vars(tensor)["data"], vars(tensor)["place"]
     with ExitStack() as stack:
@@ -70,11 +88,13 @@ def patches() -> Iterator[None]:
         for name in ("strides", "offset"):
             getter = _recorded(name, vars(tensor)[name].__get__)
             stack.enter_context(patched(tensor, name, property(getter)))
-        getter = _in_block(place.__get__, functions.get_place)
+        getter = _in_block(place.__get__, constructors.get_place)
         stack.enter_context(patched(tensor, "place", property(getter)))
         for kind in internals.SETTINGS:
             name = "__call__" if "__call__" in vars(kind) else "forward"
-            stack.enter_context(_around(kind, name, functools.partial(functions.initialize, kind)))
+            stack.enter_context(
+                _around(kind, name, functools.partial(constructors.initialize, kind))
+            )
         for owner, name, handler in _HANDLED:
             stack.enter_context(_around(owner, name, handler))
         yield
@@ -115,3 +135,6 @@ def _operators_recorded() -> Iterator[None]:
     finally:
         for (namespace, key, _), original in zip(bindings, originals, strict=True):
             namespace[key] = original
+
+
+_PATCHES = SharedPatches(_patches)

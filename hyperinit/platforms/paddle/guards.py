@@ -1,6 +1,6 @@
 """How deferred tensors and their layers behave outside a block, where Paddle is not patched.
 
-Copies and casts keep their recipes. What Paddle would get silently wrong raises: without storage,
+Copies and casts keep their recipes. What Paddle would get silently wrong raises: without memory,
 ``numpy()`` is an empty array and ``item()`` is 0. The guards are attributes of the objects
 themselves, and go when those get their values.
 """
@@ -8,6 +8,7 @@ themselves, and go when those get their values.
 from __future__ import annotations
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable
 from fractions import Fraction
@@ -18,59 +19,44 @@ from typing import Any
 import paddle
 
 from hyperinit.platforms.paddle import arrays, internals, records
-from hyperinit.platforms.paddle.current import BLOCKS, outside_blocks
-from hyperinit.platforms.paddle.records import Memory, Record
+from hyperinit.platforms.paddle.records import BLOCKS, FILL_FIRST, Record, outside_blocks
 from hyperinit.plugins import RecipeError, cast
 
-_FILL_FIRST = "Call hyperinit.materialize(model) or hyperinit.load(model, checkpoint) first."
 
-
-def current_record(tensor: Any) -> Record | None:
-    """A deferred tensor's record. One that `shard_tensor` made outside a block gets its own."""
-    function = internals.init_function(tensor)
-    if function is not None and not isinstance(function, Record):
-        inherited = internals.unwrapped(function)
-        if isinstance(inherited, Record) and not internals.has_storage(tensor):
-            internals.set_init_function(tensor, inherited.copy())
-            guard_tensor(tensor)
-    return records.record_of(tensor)
+def _record(tensor: Any) -> Record:
+    record = records.record_of(tensor)
+    assert record
+    return record
 
 
 def deep_copy(tensor: Any, memo: dict[int, Any]) -> Any:
-    record = current_record(tensor)
-    assert record
+    original = _record(tensor)
     with outside_blocks():
-        blank = internals.without_storage(tensor.shape, tensor.dtype)
+        twin = records.laid_out_like(tensor, internals.without_memory(tensor.shape, tensor.dtype))
         if isinstance(tensor, internals.Parameter):
-            twin = internals.Parameter(list(tensor.shape), tensor.dtype)
-            internals.replace_storage(twin, records.laid_out_like(tensor, blank))
-        else:
-            twin = records.laid_out_like(tensor, blank)
+            twin, blank = internals.Parameter(list(tensor.shape), tensor.dtype), twin
+            internals.replace_data(twin, blank)
     memo[id(tensor)] = twin
-    memo[id(record)] = copied = record.copy()
-    if record.root and (root := memo.get(id(record.root()))) is not None:
-        copied.root = weakref.ref(root)
+    memo[id(original)] = record = records.attach_copy(twin, original)
+    if original.root and (root := memo.get(id(original.root()))) is not None:
+        record.root = weakref.ref(root)
     attributes = {key: value for key, value in vars(tensor).items() if key not in _TENSOR_GUARDS}
     vars(twin).update(copy.deepcopy(attributes, memo))
     twin.name = tensor.name + paddle.utils.unique_name.generate("_deepcopy")
     twin.stop_gradient, twin.persistable = tensor.stop_gradient, tensor.persistable
-    if block := BLOCKS.current:
-        block.record_of(twin)
-    else:
-        guard_tensor(twin)
-    return twin
+    return twin if BLOCKS.current else guard_tensor(twin)
 
 
 def cast_in_place(tensor: Any, device: Any, dtype: Any, blocking: bool) -> Any:
     """What `Layer.to` does to each tensor."""
     with outside_blocks():
-        record = current_record(tensor)
-        if record is None or internals.has_storage(tensor):
+        record = records.record_of(tensor)
+        if record is None or internals.has_memory(tensor):
             return _PADDLES_CAST(None, tensor, device, dtype, blocking)
         if device is not None:
             _refuse_move(tensor)
         if dtype is not None:
-            records.attach(tensor, Memory(cast(record.recipe, arrays.numpy_dtype(dtype))))
+            records.attach(tensor, cast(record.recipe, arrays.numpy_dtype(dtype)))
         return tensor
 
 
@@ -78,20 +64,14 @@ _PADDLES_CAST = getattr(paddle.nn.Layer, internals.CAST_METHOD)
 
 
 def _cast(tensor: Any, dtype: Any) -> Any:
-    record = current_record(tensor)
-    assert record
-    result = records.deferred(Memory(cast(record.recipe, arrays.numpy_dtype(dtype))), waits=True)
-    guard_tensor(result)
-    return result
+    recipe = cast(_record(tensor).recipe, arrays.numpy_dtype(dtype))
+    return guard_tensor(records.deferred(records.Storage(recipe, derived=True)))
 
 
 def _detach(tensor: Any) -> Any:
-    record = current_record(tensor)
-    assert record
-    alias = paddle.Tensor.detach(tensor)
-    records.attach(alias, record.memory, record.view).waits = True
-    guard_tensor(alias)
-    return alias
+    record, alias = _record(tensor), paddle.Tensor.detach(tensor)
+    records.attach(alias, record.storage, record.view)
+    return guard_tensor(alias)
 
 
 class _NoAddress(Fraction):
@@ -99,14 +79,13 @@ class _NoAddress(Fraction):
 
     @property
     def _as_parameter_(self) -> None:  # What `ctypes` asks for.
-        raise RecipeError(f"The tensor is deferred, so it has no memory to read. {_FILL_FIRST}")
+        raise RecipeError(f"The tensor is deferred, so it has no memory to read. {FILL_FIRST}")
 
 
 def address_of(tensor: Any) -> Fraction:
-    record = current_record(tensor)
-    assert record
+    record = _record(tensor)
     offset = record.view.geometry.offset * record.view.dtype.itemsize if record.view else 0
-    return _NoAddress(offset - (id(record.memory) << 40))
+    return _NoAddress(offset - (id(record.storage) << 40))
 
 
 def _refuse_move(tensor: Any, *_: Any, **__: Any) -> None:
@@ -117,7 +96,7 @@ def _refuse_move(tensor: Any, *_: Any, **__: Any) -> None:
 
 
 def _refuse_read(tensor: Any, *_: Any, **__: Any) -> None:
-    raise RecipeError(f"Tensor {tensor.name!r} is deferred, and has no values yet. {_FILL_FIRST}")
+    raise RecipeError(f"Tensor {tensor.name!r} is deferred, and has no values yet. {FILL_FIRST}")
 
 
 def refuse_local_part(tensor: Any) -> None:
@@ -128,22 +107,29 @@ def refuse_local_part(tensor: Any) -> None:
 
 
 def refuse_if_deferred(tensor: Any) -> None:
-    if not internals.has_storage(tensor) and 0 not in internals.local_shape(tensor):
+    if not internals.has_memory(tensor) and 0 not in internals.local_shape(tensor):
         _refuse_read(tensor)
+
+
+def _lacks_memory(tensor: Any) -> bool:
+    if internals.is_checkpointing(sys._getframe(2).f_globals["__name__"]):
+        _refuse_read(tensor)
+    return False
 
 
 def _refuse_forward(layer: Any, inputs: object) -> None:
     own = {**internals.own_parameters(layer), **internals.own_buffers(layer)}
     for name, tensor in () if BLOCKS.current else own.items():
-        if tensor is not None and current_record(tensor) and not internals.has_storage(tensor):
+        if tensor is not None and records.record_of(tensor) and not internals.has_memory(tensor):
             raise RecipeError(
-                f"A {type(layer).__name__} cannot run, as its {name!r} is deferred. {_FILL_FIRST}"
+                f"A {type(layer).__name__} cannot run, as its {name!r} is deferred. {FILL_FIRST}"
             )
 
 
 _TENSOR_GUARDS: dict[str, Callable[..., Any]] = {
     "__deepcopy__": deep_copy,
     "cast": _cast,
+    "astype": _cast,
     "detach": _detach,
     "data_ptr": address_of,
     "contiguous": _refuse_read,  # `DataParallel` asks for it, to broadcast the weights.
@@ -151,15 +137,16 @@ _TENSOR_GUARDS: dict[str, Callable[..., Any]] = {
     "item": _refuse_read,
     internals.COPY_METHOD: _refuse_move,
     internals.LOCAL_METHOD: refuse_local_part,
+    internals.MEMORY_METHOD: _lacks_memory,
 }
 
 
-def _guarded(name: str, reference: weakref.ref[Any], *args: Any, **kwargs: Any) -> Any:
-    # The reference is weak because the garbage collector cannot see a tensor's attributes.
+def _guarded(name: str, bound: tuple[weakref.ref[Any], Record], *args: Any, **kwargs: Any) -> Any:
+    reference, record = bound
     tensor = reference()
-    if tensor is None:
-        raise RecipeError(f"The tensor is deferred, and has no values yet. {_FILL_FIRST}")
-    if BLOCKS.current or internals.has_storage(tensor) or not current_record(tensor):
+    if tensor is None:  # It was a temporary, as in ``weight.detach().cast(...)``.
+        tensor = records.deferred(record.storage, record.view)
+    if BLOCKS.current or internals.has_memory(tensor) or not records.record_of(tensor):
         return getattr(type(tensor), name)(tensor, *args, **kwargs)
     return _TENSOR_GUARDS[name](tensor, *args, **kwargs)
 
@@ -167,9 +154,11 @@ def _guarded(name: str, reference: weakref.ref[Any], *args: Any, **kwargs: Any) 
 _UNBOUND_GUARDS = {name: partial(_guarded, name) for name in _TENSOR_GUARDS}
 
 
-def guard_tensor(tensor: Any) -> None:
-    reference = weakref.ref(tensor)
-    vars(tensor).update({name: MethodType(f, reference) for name, f in _UNBOUND_GUARDS.items()})
+def guard_tensor(tensor: Any) -> Any:
+    # The reference is weak because the garbage collector cannot see a tensor's attributes.
+    bound = weakref.ref(tensor), _record(tensor)
+    vars(tensor).update({name: MethodType(f, bound) for name, f in _UNBOUND_GUARDS.items()})
+    return tensor
 
 
 def release_tensor(tensor: Any) -> None:
@@ -179,23 +168,9 @@ def release_tensor(tensor: Any) -> None:
         vars(tensor).pop(name, None)
 
 
-def adopt_shard(shard: Any, replaced: Any) -> None:
-    """Mend what `shard_tensor` does outside a block, once its result takes a place in a layer."""
-    if replaced is not None:  # It may be tied, and so be sharded again.
-        records.restore_shape(replaced, shard)
-    if current_record(shard):
-        return
-    # It hands nothing on to the shard of a tensor that is not a parameter.
-    blank = not internals.has_storage(shard) and not internals.init_function(shard)
-    record = current_record(replaced) if blank and replaced is not None else None
-    if record and replaced.shape == shard.shape:
-        internals.set_init_function(shard, record.copy())
-        guard_tensor(shard)
-
-
-def guard_layer(layer: Any, *, holds_deferred: bool) -> None:
+def guard_layer(layer: Any) -> None:
     vars(layer)[internals.CAST_METHOD] = cast_in_place
-    if holds_deferred:
+    if internals.own_parameters(layer) or internals.own_buffers(layer):
         internals.set_first_hook(layer, _refuse_forward)
 
 

@@ -89,7 +89,7 @@ def _orthogonal(shape: Shape, dtype: DType, gain: float) -> Recipe | None:
         rows, columns = whole[0], math.prod(whole[1:])
         size = (max(rows, columns), min(rows, columns))
         noise = np.random.default_rng(seed).standard_normal(size, precision)
-        with replaying(random=True):
+        with replaying(), internals.one_thread():
             q, r = paddle.linalg.qr(arrays.to_tensor(noise))
             q = q * paddle.sign(paddle.diag(r)) * gain
             return arrays.to_array((q.T if rows < columns else q).reshape(whole))

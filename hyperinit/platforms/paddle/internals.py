@@ -7,8 +7,9 @@ import inspect
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import paddle
@@ -16,6 +17,7 @@ from paddle.base import core, framework
 from paddle.distributed.auto_parallel.static import dist_input_spec
 from paddle.distributed.fleet.base import topology
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
+from paddle.distributed.fleet.meta_parallel.parallel_layers import pp_layers
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 from paddle.distributed.fleet.utils import sequence_parallel_utils
@@ -25,6 +27,7 @@ from paddle.nn.utils import spectral_norm_hook, weight_norm_hook
 
 Parameter = framework.EagerParamBase
 Place = core.Place
+DEVICE_TYPES = (Place, getattr(paddle.device, "Device", Place))  # `Device` is new in 3.3.
 ProcessMesh = core.ProcessMesh
 DistributedInputSpec = dist_input_spec.DistributedInputSpec
 BatchNormBase = norm._BatchNormBase
@@ -35,13 +38,13 @@ SEQUENCE_PARALLEL_LINEARS = (
     sequence_parallel_utils.RowSequenceParallelLinear,
 )
 _NORM_HOOKS = (weight_norm_hook.WeightNorm, spectral_norm_hook.SpectralNorm)
-# Each wrapper, and the name under which it holds the model.
+# By the name under which they hold the model.
 WRAPPERS = {
-    paddle.DataParallel: "_layers",
-    MetaParallelBase: "_layers",
-    GroupShardedStage2: "_layer",
-    GroupShardedStage3: "_layer",
+    "_layers": (paddle.DataParallel, MetaParallelBase),
+    "_layer": (GroupShardedStage2, GroupShardedStage3),
 }
+Chunk = pp_layers.PipelineLayerChunk  # a virtual stage
+SYNCHRONIZING = (pp_layers.PipelineLayer, "_synchronize_shared_weights")
 
 # Initialisers: the class whose method does the work, and the attributes that hold its settings.
 Initializer = initializer.Initializer
@@ -75,7 +78,11 @@ TENSOR_METHODS = (
 CAST_METHOD = "_transform"  # of a layer: `Layer.to` and `amp.decorate` call it for each tensor
 COPY_METHOD = "_copy_to"  # of a tensor: every move to a device goes through it
 LOCAL_METHOD = "_local_value"  # of a distributed tensor: its part on this rank
+MEMORY_METHOD = "_is_initialized"  # of a tensor: whether it has memory
+TABLES = ("_parameters", "_buffers", "_sub_layers")  # of a layer
 _INIT_FUNCTION = "_init_func"
+_has_memory = getattr(paddle.Tensor, MEMORY_METHOD)
+_settings_lock = threading.RLock()  # The generator and the number of threads are the process's.
 _FIRST_HOOK = -1  # Paddle numbers hooks from 0.
 
 
@@ -96,25 +103,30 @@ def operator_bindings() -> list[tuple[dict[str, Any], str, str]]:
     ]
 
 
-def has_storage(tensor: Any) -> bool:
-    return bool(tensor._is_initialized())
+def has_memory(tensor: Any) -> bool:
+    return bool(_has_memory(tensor))
 
 
-def without_storage(shape: Any, dtype: Any) -> Any:
+def without_memory(shape: Any, dtype: Any) -> Any:
     kind = core.VarDesc.VarType.DENSE_TENSOR
     return paddle.Tensor(framework.convert_to_proto_type(dtype), list(shape), None, kind, False)
 
 
-def replace_storage(tensor: Any, source: Any) -> None:
+def replace_data(tensor: Any, source: Any) -> None:
     """Give a tensor the memory, shape, dtype and layout of another. All else about it stays."""
     tensor._set_impl(source)
 
 
-def share_storage(first: Any, second: Any) -> bool:
+def is_same_data(tensor: Any, data: Any) -> bool:
+    """Whether ``data``, which some tensor's attribute of that name once gave, is this one's."""
+    return bool(tensor._is_shared_underline_tensor_with(data))
+
+
+def share_memory(first: Any, second: Any) -> bool:
     return bool(first._is_shared_buffer_with(second))
 
 
-def storage_bytes(tensor: Any) -> int:
+def memory_bytes(tensor: Any) -> int:
     return int(tensor._holder_size())
 
 
@@ -140,9 +152,14 @@ def _with_index(kind: str) -> str:
 
 
 def default_place() -> Any:
-    place = core.Place()
-    place.set_place(framework._current_expected_place_())
-    return place
+    return framework._current_expected_place_()
+
+
+def as_place(place: Any) -> Any:
+    """A place in the general class, as a tensor tells it."""
+    general = core.Place()
+    general.set_place(place)
+    return general
 
 
 def init_function(tensor: Any) -> Any:
@@ -179,23 +196,20 @@ def has_own_seed(init: Any) -> bool:
 def seeded(seed: int) -> Iterator[None]:
     """Draw from a seed on the CPU, and leave the generator as it was."""
     generator = core.default_cpu_generator()
-    state = generator.get_state()
-    generator.manual_seed(seed)
-    try:
+    with _settings_lock, ExitStack() as stack:
+        stack.callback(generator.set_state, generator.get_state())
+        generator.manual_seed(seed)
         yield
-    finally:
-        generator.set_state(state)
 
 
 @contextmanager
 def one_thread() -> Iterator[None]:
     """Paddle cannot be asked for its number of threads, which it takes from the environment."""
     usual = os.environ.get("MKL_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or 1
-    core.set_num_threads(1)
-    try:
+    with _settings_lock, ExitStack() as stack:
+        stack.callback(core.set_num_threads, int(usual))
+        core.set_num_threads(1)
         yield
-    finally:
-        core.set_num_threads(int(usual))
 
 
 def own_parameters(layer: Any) -> dict[str, Any]:
@@ -204,13 +218,6 @@ def own_parameters(layer: Any) -> dict[str, Any]:
 
 def own_buffers(layer: Any) -> dict[str, Any]:
     return layer._buffers  # type: ignore[no-any-return]
-
-
-def convert_tables(layer: Any, old: type, new: type) -> None:
-    """Change the type of the dictionaries that hold a layer's parameters and buffers."""
-    for name in ("_parameters", "_buffers"):
-        if type(vars(layer)[name]) is old:
-            vars(layer)[name] = new(vars(layer)[name])
 
 
 def own_sublayers(layer: Any) -> dict[str, Any]:
@@ -225,7 +232,22 @@ def other_attributes(layer: Any) -> Iterator[tuple[str, Any]]:
 
 @functools.cache
 def _common_attributes() -> frozenset[str]:
-    return frozenset(vars(paddle.nn.Layer("hyperinit")))  # Its own name keeps Paddle's counters.
+    common = vars(paddle.nn.Layer("hyperinit"))  # Its own name keeps Paddle's counters.
+    return frozenset([*common, "_layers_desc"])  # A pipeline's list of all stages' layers.
+
+
+def pipeline_steps(pipeline: Any) -> list[Any]:
+    """The layers, descriptions of layers and functions of all stages."""
+    return list(vars(pipeline).get("_layers_desc", ()))
+
+
+def chunk_steps(chunk: Any) -> Iterator[tuple[str, Any]]:
+    """A virtual stage's layers and functions, with their names in it."""
+    for index, step in enumerate(chunk.run_function):
+        if isinstance(step, pp_layers.CUDAGraphedLayer):
+            yield from ((f"{index}._layer.{n}", each) for n, each in enumerate(step._layer))
+        else:
+            yield str(index), step
 
 
 def is_persistent(layer: Any, buffer_name: str) -> bool:
@@ -270,6 +292,11 @@ SAVING = [
     (paddle.framework.io, "_safe_save"),
     (sys.modules[paddle.distributed.save_state_dict.__module__], "flatten_state_dict"),
 ]
+
+
+def is_checkpointing(module: str) -> bool:
+    """Whether a module is part of `dist.save_state_dict`, which skips tensors without memory."""
+    return module.startswith("paddle.distributed.") and "checkpoint." in module
 
 
 def model_parallel_group() -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import paddle.distributed as dist
 
 from hyperinit import Mesh, Partial, Replicate, Shard, TensorSpec
-from hyperinit.core.layout.specs import Placement
+from hyperinit.core.layout.specs import DealtShard, Placement
 from hyperinit.platforms.paddle import internals
 from hyperinit.plugins import UsageError
 
@@ -29,6 +29,11 @@ def layout_of(
     return spec, group.rank
 
 
+def is_held_here(tensor: Any) -> bool:
+    """False for a tensor whose mesh is another pipeline stage's."""
+    return not tensor.is_dist() or dist.get_rank() in tensor.process_mesh.process_ids
+
+
 def _fleet_group(tensor: Any, layer: Any) -> Any:
     marks = vars(tensor)
     if not marks.get("is_distributed") or marks.get("split_axis") is None:
@@ -44,7 +49,9 @@ def spec_from(
     placements = [*placements, *[dist.Replicate()] * len(ours.shape)][: len(ours.shape)]
     options = [internals.shard_options(each) if each.is_shard() else {} for each in placements]
     order = sorted(range(len(options)), key=lambda axis: options[axis].get("shard_order", 0))
-    converted = [_placement(*pair, shape) for pair in zip(placements, options, strict=True)]
+    converted = [
+        _placement(*each, shape) for each in zip(placements, options, ours.shape, strict=True)
+    ]
     dims = [each.dim for each in converted if isinstance(each, Shard)]
     return TensorSpec(
         shape,
@@ -56,10 +63,14 @@ def spec_from(
     )
 
 
-def _placement(placement: Any, options: dict[str, int], shape: Sequence[int]) -> Placement:
+def _placement(
+    placement: Any, options: dict[str, int], ranks: int, shape: Sequence[int]
+) -> Placement:
     if not placement.is_shard():
         return Partial() if placement.is_partial() else Replicate()
     dim, pieces = options["dim"], options.get("split_factor", 1)
+    if pieces > 1 and shape[dim] % (pieces * ranks):
+        return DealtShard(dim, -(-shape[dim] // (pieces * ranks)))
     return Shard(dim, [shape[dim] // pieces] * pieces if pieces > 1 else None)
 
 
@@ -83,6 +94,9 @@ def paddle_placements(spec: TensorSpec) -> list[Any]:
     placements = spec.placements or ()
     converted = [paddle_placement(placement) for placement in placements]
     for axis, placement in enumerate(placements):
+        if isinstance(placement, DealtShard) and spec.mesh:
+            rounds = -(-spec.shape[placement.dim] // (placement.run * spec.mesh.shape[axis]))
+            converted[axis] = dist.Shard(placement.dim, split_factor=rounds)
         rivals = [other for other in spec.split_order if placements[other] == placement]
         if isinstance(placement, Shard) and rivals != sorted(rivals):
             converted[axis] = dist.Shard(placement.dim, shard_order=rivals.index(axis))

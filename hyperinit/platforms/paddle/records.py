@@ -1,99 +1,167 @@
-"""A deferred tensor is one without storage that carries a `Record`.
+"""A deferred tensor is one without memory that carries a `Record`.
 
-The record stands in the tensor's init function, because Paddle hands that on to copies and shards.
+The record stands in the tensor's init function, because Paddle hands that on to its shards.
 """
 
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import paddle
 
+from hyperinit.core.errors import warn
 from hyperinit.platforms.paddle import arrays, internals
 from hyperinit.platforms.paddle.views import View
-from hyperinit.plugins import Origin, Recipe, RecipeError, as_dtype, cast
+from hyperinit.plugins import Recipe, RecipeError, as_dtype, cast
+from hyperinit.recording import records
+from hyperinit.recording.blocks import Block, Recording
+from hyperinit.recording.patching import Innermost
 
-# An attribute that tells where a filled tensor lay, until `materialize` or `load` finishes.
-FILLED = "_hyperinit_filled"
+FILL_FIRST = "Call hyperinit.materialize(model) or hyperinit.load(model, checkpoint) first."
+
+BLOCKS: Innermost[Block] = Innermost()
+# Unlike the block, its recording stays current while our own code calls Paddle.
+RECORDINGS: Innermost[Recording] = Innermost()
 
 
-@dataclass(eq=False, slots=True)
-class Memory:
-    """What would be in the storage that a tensor shares with its views."""
-
-    recipe: Recipe
+def outside_blocks() -> AbstractContextManager[None]:
+    """Let Paddle behave as usual in this thread."""
+    return BLOCKS.enter(None) if BLOCKS.current else nullcontext()
 
 
-@dataclass(eq=False, slots=True)
-class Record:
-    memory: Memory
+@dataclass(eq=False)
+class Storage(records.Storage):
+    place: Any = None  # where the model's code put it, if it said so
+
+
+@dataclass(eq=False)
+class Record(records.ViewRecord):
+    storage: Storage
     view: View | None = None
-    waits: bool = False  # It is a parameter, or comes from one.
-    is_buffer: bool = False  # It is deferred because the block included buffers.
-    origin: Origin | None = None
-    root: weakref.ref[Any] | None = None  # the model that it was built in
+    data: Any = None  # The tensor's ``data``, by which we see if that is assigned to.
+    data_of: weakref.ref[Any] | None = None  # the tensor whose ``data`` this one is
+    same_on_all_ranks: bool = False  # A broadcast would change nothing.
 
     @property
-    def recipe(self) -> Recipe:
-        return self.view.read(self.memory.recipe) if self.view else self.memory.recipe
-
-    def write(self, patch: Recipe) -> None:
-        self.memory.recipe = self.view.write(self.memory.recipe, patch) if self.view else patch
-
-    def copy(self) -> Record:
-        return replace(self, memory=Memory(self.recipe), view=None)
+    def whole(self) -> Recipe:
+        """The recipe of all of the storage."""
+        return self._base()
 
     def __call__(self, tensor: Any, block: object = None) -> None:
-        if not internals.has_storage(tensor):
+        if not internals.has_memory(tensor):
             raise RecipeError(
                 f"Tensor {tensor.name!r} was deferred by hyperinit, so initialize() cannot fill "
-                "it. Call hyperinit.materialize(model) or hyperinit.load(model, checkpoint) first."
+                f"it. {FILL_FIRST}"
             )
 
 
+_records: weakref.WeakSet[Record] = weakref.WeakSet()
+# By id, the real tensors that were made in a block. Only their views are all known.
+_real: dict[int, tuple[weakref.ref[Any], Storage]] = {}
+
+
 def record_of(tensor: Any) -> Record | None:
-    record = internals.init_function(tensor)
+    """A deferred tensor's record, after catching up with what Paddle did outside a block."""
+    function: object = internals.init_function(tensor)
+    record: object = function and internals.unwrapped(function)
     if not isinstance(record, Record):
         return None
-    dtype = as_dtype(tensor.dtype)
-    if dtype != (record.view or record.memory.recipe).dtype:  # It was cast outside a block.
-        record.memory, record.view = Memory(cast(record.recipe, dtype)), None
+    if internals.has_memory(tensor):
+        return record if record is function else None
+    if record is not function:  # `shard_tensor` made it of a deferred tensor.
+        return attach_copy(tensor, record)
+    shown, dtype = record.view or record.whole, as_dtype(tensor.dtype)
+    if not internals.is_same_data(tensor, record.data):
+        _follow_new_data(tensor, record)
+    elif dtype != shown.dtype:
+        attach(tensor, cast(record.recipe, dtype))
+    elif tuple(tensor.shape) != shown.shape:  # `shard_tensor` shrank it to the shard's shape.
+        attach(tensor, record.storage, record.view)
     return record
 
 
-def attach(tensor: Any, memory: Memory, view: View | None = None) -> Record:
-    """Defer a tensor, or point a deferred one at other memory. Its other views keep the old."""
+def _follow_new_data(tensor: Any, record: Record) -> None:
+    sources = [each for each in _records if internals.is_same_data(tensor, each.data)]
+    if sources:
+        attach(tensor, sources[0].storage, sources[0].view)
+        return
+    if as_dtype(tensor.dtype) == record.recipe.dtype:  # Otherwise it was given its own cast.
+        warn(
+            f"The data of the deferred tensor {tensor.name!r} was assigned to outside a block, "
+            "which had no effect. Do that inside `with init_empty_weights():`."
+        )
+    attach(tensor, cast(record.recipe, as_dtype(tensor.dtype)))
+
+
+def storage_of(tensor: Any) -> Storage | None:
+    record = record_of(tensor)
+    return record.storage if record else _real.get(id(tensor), (None, None))[1]
+
+
+def attach(tensor: Any, storage: Storage | Recipe, view: View | None = None) -> Record:
+    """Defer a tensor on a storage, or on a new one with a recipe. Its old views stay behind."""
+    new = isinstance(storage, Recipe)
+    storage = Storage(storage) if isinstance(storage, Recipe) else storage
     record = internals.init_function(tensor)
-    if not isinstance(record, Record):
-        record = Record(memory, waits=isinstance(tensor, internals.Parameter))
+    if isinstance(record, Record):
+        _inherit(storage, record.storage)
+    else:
+        _records.add(record := Record(storage))
         internals.set_init_function(tensor, record)
-    record.memory = memory
-    record.view = None if view is None or view.is_all_of(memory.recipe) else view
-    shown = view or memory.recipe
+    record.storage = storage
+    record.view = None if view is None or view.is_all_of(record.whole) else view
+    shown = view or record.whole
     unchanged = (tuple(tensor.shape), as_dtype(tensor.dtype)) == (shown.shape, shown.dtype)
-    if internals.has_storage(tensor) or not unchanged:
-        blank = internals.without_storage(shown.shape, arrays.paddle_dtype(shown.dtype))
-        internals.replace_storage(tensor, laid_out_like(tensor, blank))
+    with outside_blocks():
+        if internals.has_memory(tensor) or not unchanged:
+            blank = internals.without_memory(shown.shape, arrays.paddle_dtype(shown.dtype))
+            internals.replace_data(tensor, laid_out_like(tensor, blank))
+        record.data = tensor.data
+    storage.tensors.append(weakref.ref(tensor))
+    if RECORDINGS.current:
+        RECORDINGS.current.note_storage(storage, new=new)
     return record
 
 
-def restore_shape(tensor: Any, shard: Any) -> None:
-    """Paddle shrinks a tensor without storage to the shard that it cuts from it."""
-    shrunk = not internals.has_storage(tensor) and tuple(tensor.shape) == internals.local_shape(
-        shard
-    )
-    if shrunk and (record := record_of(tensor)):
-        attach(tensor, record.memory, record.view)
+def _inherit(new: Storage, old: Storage) -> None:
+    new.parameter |= old.parameter
+    new.kept |= old.kept
+    new.derived |= old.derived
+    new.holder, new.place = new.holder or old.holder, new.place or old.place
 
 
-def deferred(memory: Memory, view: View | None = None, *, waits: bool = False) -> Any:
+def attach_copy(tensor: Any, original: Record) -> Record:
+    """Make a tensor the copy of a deferred one: equal to it now, and independent from here on."""
+    internals.set_init_function(tensor, None)
+    record = attach(tensor, cast(original.recipe, as_dtype(tensor.dtype)))
+    _inherit(record.storage, original.storage)
+    record.origin, record.root = original.origin, original.root
+    return record
+
+
+def deferred(storage: Storage | Recipe, view: View | None = None) -> Any:
     """A new deferred tensor."""
-    shown = view or memory.recipe
-    tensor = internals.without_storage(shown.shape, arrays.paddle_dtype(shown.dtype))
-    attach(tensor, memory, view).waits = waits
+    shown = view or (storage if isinstance(storage, Recipe) else storage.recipe)
+    assert shown
+    tensor = internals.without_memory(shown.shape, arrays.paddle_dtype(shown.dtype))
+    attach(tensor, storage, view)
     return tensor
+
+
+def write(tensor: Any, recipe: Recipe) -> None:
+    """Overwrite a deferred tensor in place. With a new shape or dtype, it gets a new storage."""
+    record = record_of(tensor)
+    if record and (tuple(tensor.shape), as_dtype(tensor.dtype)) == (recipe.shape, recipe.dtype):
+        record.write(recipe)
+    else:
+        attach(tensor, recipe)
+
+
+def place_of(storage: Storage) -> Any:
+    return storage.place or internals.default_place()
 
 
 def laid_out_like(model: Any, whole: Any) -> Any:
@@ -103,43 +171,39 @@ def laid_out_like(model: Any, whole: Any) -> Any:
     return paddle.Tensor(whole, process_mesh=model.process_mesh, placements=placements)
 
 
-# The real tensors that were made in a block, each with those that share its storage. Only these
-# can still be deferred later: the views of any other are unknown, and would miss the write.
-_relatives: dict[int, list[weakref.ref[Any]]] = {}
-
-
 def note_real(tensor: Any, viewed: Any = None) -> None:
-    """Note a tensor that was made in a block, perhaps as a view of another."""
+    """Note a real tensor that a block has made, perhaps as a view of another."""
+    assert RECORDINGS.current
+    fresh = Storage(None, made_in=RECORDINGS.current.stamp)
+    put_on(tensor, fresh if viewed is None else storage_of(viewed))
+
+
+def put_on(tensor: Any, storage: Storage | None) -> None:
+    """Say which storage a real tensor lies in. ``None`` is for one that no block has made."""
     key = id(tensor)
-    relatives = [] if viewed is None else _relatives.get(id(viewed))
-    if relatives is None or tensor.is_dist():
-        _relatives.pop(key, None)
-    elif _relatives.get(key) is not relatives:
-        relatives[:] = [each for each in relatives if each() is not None]
-        relatives.append(weakref.ref(tensor, lambda _: _relatives.pop(key, None)))
-        _relatives[key] = relatives
+    if storage is None or tensor.is_dist():
+        _real.pop(key, None)
+    else:
+        _real[key] = weakref.ref(tensor, lambda _: _real.pop(key, None)), storage
+        storage.tensors.append(weakref.ref(tensor))
 
 
-def is_noted(tensor: Any) -> bool:
-    return id(tensor) in _relatives
-
-
-def defer_real(tensor: Any) -> list[Any]:
-    """Defer a real tensor that was made in a block, with its views. Return them all, or none."""
-    if not is_noted(tensor) or not internals.has_storage(tensor):
-        return []
-    living = [each for reference in _relatives[id(tensor)] if (each := reference()) is not None]
-    sharing = [each for each in living if internals.share_storage(each, tensor)]
+def take_memory(tensor: Any) -> Storage:
+    """Defer a real tensor that was made in a block, with its views."""
+    real = _real[id(tensor)][1]
+    alive = {id(each): each for ref in real.tensors if (each := ref()) is not None}
+    sharing = [each for each in alive.values() if internals.share_memory(each, tensor)]
     views = [View.of(each) if len(sharing) > 1 else None for each in sharing]
-    whole = _all_storage(tensor, sharing) if len(sharing) > 1 else tensor
-    memory = Memory(arrays.recipe_of_values(arrays.to_array(whole)))
-    for each, view in zip(sharing, views, strict=True):
-        _relatives.pop(id(each), None)
-        attach(each, memory, view).waits = False
-    return sharing
+    whole = _all_memory(tensor, sharing) if len(sharing) > 1 else tensor
+    storage = Storage(arrays.recipe_of_real(whole), made_in=real.made_in, place=tensor.place)
+    storage.holder = real.holder
+    for each, view in zip(sharing or [tensor], views or [None], strict=True):
+        _real.pop(id(each), None)
+        attach(each, storage, view)
+    return storage
 
 
-def _all_storage(tensor: Any, sharing: list[Any]) -> Any:
-    size = internals.storage_bytes(tensor) // tensor.element_size()
-    covering = (each for each in sharing if View.of(each).geometry.is_all_of((size,)))
-    return next(covering, tensor.as_strided([size], [1], 0))
+def _all_memory(tensor: Any, sharing: list[Any]) -> Any:
+    size = internals.memory_bytes(tensor) // tensor.element_size()
+    covering = [each for each in sharing if View.of(each).geometry.is_all_of((size,))]
+    return covering[0] if covering else tensor.as_strided([size], [1], 0)

@@ -19,13 +19,13 @@ import paddle
 from hyperinit.core.dtypes import Array
 from hyperinit.core.random.stream import derive_key
 from hyperinit.core.recipes.base import Context
-from hyperinit.platforms.paddle import arrays, internals
-from hyperinit.platforms.paddle.current import Block, outside_blocks
-from hyperinit.platforms.paddle.records import Memory, Record
+from hyperinit.platforms.paddle import arrays, internals, operands, records
+from hyperinit.platforms.paddle.records import Record, outside_blocks
 from hyperinit.platforms.paddle.views import View
-from hyperinit.plugins import Draw, Recipe, Replay, Sampler, as_dtype
+from hyperinit.plugins import Recipe
+from hyperinit.recording.replay import replayed
 
-# These are in place, and change where a tensor lies in its memory instead of its values.
+# These are in place, and change where a tensor lies in its storage instead of its values.
 _RESHAPING = {"reshape_", "squeeze_", "unsqueeze_", "flatten_", "transpose_", "contiguous"}
 
 
@@ -38,6 +38,25 @@ class Call:
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
+
+    def run_on_cpu(self) -> Any:
+        """Run it on CPU tensors, in float32 if only accelerators have it for 16-bit floats."""
+        try:
+            return self.run()
+        except RuntimeError as error:
+            narrow = [t for t in self.tensors() if t.dtype in (paddle.float16, paddle.bfloat16)]
+            if not narrow or "(NotFound)" not in str(error):
+                raise
+        wide = {id(tensor): tensor.astype("float32") for tensor in narrow}
+        result = self.map(lambda each: wide.get(id(each), each)).run()
+        rounded = {id(wide[id(tensor)]): tensor for tensor in narrow}
+        for tensor in narrow:
+            if wide[id(tensor)].inplace_version:
+                paddle.assign(wide[id(tensor)].astype(tensor.dtype), tensor)
+        for each in tensors_in(result):
+            if each.dtype == paddle.float32 and id(each) not in rounded:
+                rounded[id(each)] = each.astype(narrow[0].dtype)
+        return mapped(result, lambda each: rounded.get(id(each), each))
 
     def map(self, change: Callable[[Any], Any]) -> Call:
         kwargs = {key: mapped(value, change) for key, value in self.kwargs.items()}
@@ -69,66 +88,52 @@ def tensors_in(value: Any) -> list[Any]:
 
 
 @contextmanager
-def replaying(seed: int | None = None, *, random: bool = False) -> Iterator[None]:
+def replaying(seed: int | None = None) -> Iterator[None]:
     """Run Paddle plainly, wherever the caller is. Its generator stays as it was."""
-    # Sums and factorisations depend on the number of threads, and random weights must not.
-    threads = internals.one_thread() if random else nullcontext()
     generator = nullcontext() if seed is None else internals.seeded(seed)
     precision = paddle.amp.auto_cast(False) if paddle.is_autocast_enabled() else nullcontext()
-    with outside_blocks(), paddle.no_grad(), precision, generator, threads:
+    with outside_blocks(), paddle.no_grad(), precision, generator:
         yield
 
 
-def record_call(block: Block, call: Call, written: Sequence[Any], *, random: bool) -> Any:
+def record_call(call: Call, written: Sequence[Any], *, draws: bool) -> Any:
     """Do to deferred tensors what a call would do to real ones. It changes those ``written``."""
     tensors = call.tensors()
-    records = [block.record_of(tensor) for tensor in tensors]
-    inputs = [block.recipe_of(tensor) for tensor in tensors]
-    places = {id(tensor): index for index, tensor in enumerate(tensors)}
-    kept = call.map(lambda each: _Input(places[id(each)]) if id(each) in places else _kept(each))
-    stand_ins, addresses, result = _try(kept, records, inputs, random)
-    outputs = tensors_in([stand_ins, result])
-    deferred = [(r, each) for r, each in zip(records, stand_ins, strict=True) if r]
-    waits = any(record.waits for record, _ in deferred)
-    seed = [Draw((), "int64", Sampler(call.name, _seed_itself))] if random else []
-
-    def replay(output: Any) -> Recipe:
-        position = next(index for index, each in enumerate(outputs) if each is output)
-        run = partial(_replay, kept, position, random, any(each.random for each in inputs + seed))
-        return Replay(tuple(output.shape), output.dtype, call.name.strip("_"), run, inputs + seed)
+    held = [operands.use(tensor) for tensor in tensors]
+    inputs = [operands.recipe_of(tensor) for tensor in tensors]
+    numbers = {id(tensor): index for index, tensor in enumerate(tensors)}
+    kept = call.map(lambda each: _Input(numbers[id(each)]) if id(each) in numbers else _kept(each))
+    stand_ins, addresses, result = _try(kept, held, inputs, draws)
+    outputs = _outputs(stand_ins, result)
+    results = [(tuple(each.shape), each.dtype) for each in outputs]
+    run, name = partial(_replay, kept), call.name.strip("_")
+    recipes = replayed(name, run, inputs, results, draws=draws, one_thread=internals.one_thread)
+    recipe_of = {id(output): recipe for output, recipe in zip(outputs, recipes, strict=True)}
+    deferred = [(record, each) for record, each in zip(held, stand_ins, strict=True) if record]
 
     def deferred_like(output: Any) -> Any:
-        if not isinstance(output, paddle.Tensor):
-            return output
         for tensor, stand_in in zip(tensors, stand_ins, strict=True):
             if output is stand_in:
                 return tensor
-        if not internals.has_storage(output):
+        if id(output) not in recipe_of:
             return output
         # With a second deferred input, where a view lies may depend on its values.
-        if len(deferred) == 1 and internals.share_storage(output, deferred[0][1]):
-            return block.new_tensor(deferred[0][0].memory, View.of(output), waits=waits)
-        return block.new_tensor(Memory(replay(output)), waits=waits)
+        if len(deferred) == 1 and internals.share_memory(output, deferred[0][1]):
+            return records.deferred(deferred[0][0].storage, View.of(output))
+        return records.deferred(recipe_of[id(output)])
 
     for tensor in written:
-        after = stand_ins[places[id(tensor)]]
-        record, address = records[places[id(tensor)]], addresses[places[id(tensor)]]
-        if record and call.name in _RESHAPING and after.data_ptr() == address:
-            block.attach(tensor, record.memory, View.of(after))
-        elif call.name in _RESHAPING:  # Paddle had to copy.
-            block.attach(tensor, Memory(replay(after)))
+        number = numbers[id(tensor)]
+        record, after = held[number], stand_ins[number]
+        if record is None or call.name not in _RESHAPING:
+            records.write(tensor, recipe_of[id(after)])
+        elif after.data_ptr() != addresses[number]:  # Paddle had to copy.
+            records.attach(tensor, recipe_of[id(after)])
         else:
-            write(block, tensor, replay(after))
+            records.attach(tensor, record.storage, View.of(after))
+            if record.data_of and (owner := record.data_of()) is not None:
+                records.attach(owner, record.storage, View.of(after))
     return mapped(result, deferred_like)
-
-
-def write(block: Block, tensor: Any, recipe: Recipe) -> None:
-    """Overwrite a deferred tensor in place. With a new shape or dtype, it gets new memory."""
-    record = block.record_of(tensor)
-    if record and (tuple(tensor.shape), as_dtype(tensor.dtype)) == (recipe.shape, recipe.dtype):
-        record.write(recipe)
-    else:
-        block.attach(tensor, Memory(recipe))
 
 
 def _kept(argument: Any) -> Any:
@@ -138,33 +143,34 @@ def _kept(argument: Any) -> Any:
 
 
 def _run(kept: Call, tensors: Sequence[Any]) -> Any:
-    return kept.map(lambda each: tensors[each.index] if isinstance(each, _Input) else each).run()
+    call = kept.map(lambda each: tensors[each.index] if isinstance(each, _Input) else each)
+    return call.run_on_cpu()
 
 
-def _replay(kept: Call, position: int, draws: bool, random: bool, *values: Array) -> Array:
-    """One tensor of a call: of its inputs as they are afterwards, followed by its results."""
-    with replaying(int(values[-1]) if draws else None, random=random):
-        tensors = [arrays.to_tensor(each) for each in (values[:-1] if draws else values)]
-        return arrays.to_array(tensors_in([tensors, _run(kept, tensors)])[position])
+def _outputs(inputs: list[Any], result: Any) -> list[Any]:
+    """A call's inputs as they are afterwards, followed by those results that it computed."""
+    return tensors_in([inputs, [each for each in tensors_in(result) if internals.has_memory(each)]])
 
 
-def _seed_itself(shape: object, seed: int) -> Array:
-    return np.array(seed)
+def _replay(kept: Call, which: int, values: Sequence[Array], seed: int | None) -> Array:
+    with replaying(seed):
+        tensors = [arrays.to_tensor(each) for each in values]
+        return arrays.to_array(_outputs(tensors, _run(kept, tensors))[which])
 
 
 def _try(
-    kept: Call, records: Sequence[Record | None], inputs: Sequence[Recipe], random: bool
+    kept: Call, held: Sequence[Record | None], inputs: Sequence[Recipe], draws: bool
 ) -> tuple[list[Any], list[int], Any]:
     """Run a call on stand-ins. Return them, their addresses before the call, and the result."""
 
     def attempt(on_zeros: bool) -> tuple[list[Any], list[int], Any]:
         stand_ins = [
             zeros_for(record) if record and on_zeros else _sample_of(recipe)
-            for record, recipe in zip(records, inputs, strict=True)
+            for record, recipe in zip(held, inputs, strict=True)
         ]
         return stand_ins, [each.data_ptr() for each in stand_ins], _run(kept, stand_ins)
 
-    with replaying(0 if random else None):
+    with replaying(0 if draws else None):
         # Zeros cannot be inverted, for one. Failing on the values too is a real error.
         with suppress(ValueError, RuntimeError, OSError):
             return attempt(on_zeros=True)
@@ -172,7 +178,7 @@ def _try(
 
 
 def zeros_for(record: Record) -> Any:
-    base, view = record.memory.recipe, record.view
+    base, view = record.whole, record.view
     if view is None:
         return arrays.untouched_zeros(base.shape, base.dtype)
     size = math.prod(base.shape) * base.dtype.itemsize // view.dtype.itemsize

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from hyperinit.core.dtypes import DType
+import paddle
+
+from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.core.recipes.kinds import reinterpreted
 from hyperinit.core.recipes.strided import Geometry, read_strided, write_strided
+from hyperinit.platforms.paddle import arrays, internals
 from hyperinit.plugins import Recipe, as_dtype
 
 
@@ -32,6 +35,8 @@ class View(NamedTuple):
     def of_tensor(self, base: Any) -> Any:
         """This view of a real tensor that has its dtype."""
         shape, strides, offset = self.geometry
+        if 0 not in shape and self.geometry.is_all_of(base.shape):
+            return base.reshape(shape)  # It works without strided kernels, which NPUs turn off.
         return base.as_strided(shape, strides, offset * self.dtype.itemsize)
 
     def read(self, base: Recipe) -> Recipe:
@@ -40,3 +45,20 @@ class View(NamedTuple):
     def write(self, base: Recipe, patch: Recipe) -> Recipe:
         written = write_strided(reinterpreted(base, self.dtype), self.geometry, patch)
         return reinterpreted(written, base.dtype).reshape(base.shape)
+
+
+class RealMemory:
+    """How filled tensors come to share their memory again."""
+
+    def view(self, base: Any, geometry: Geometry) -> Any:
+        part = View(geometry, as_dtype(base.dtype)).of_tensor(base.detach())
+        return part if internals.share_memory(part, base) else None  # Some devices copy.
+
+    def values(self, tensor: Any) -> Array:
+        return arrays.to_array(tensor)
+
+    def assign(self, tensor: Any, source: Any) -> None:
+        paddle.assign(source.detach().astype(tensor.dtype), tensor.detach())
+
+    def rebind(self, tensor: Any, view: Any) -> None:
+        internals.replace_data(tensor, view)

@@ -3,6 +3,8 @@
 import copy
 import os
 import traceback
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -13,9 +15,12 @@ import pytest
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
+from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.nn import initializer as init
 
 import hyperinit
+from hyperinit.platforms.paddle import DistributedInputSpec
+from hyperinit.plugins import choice
 from tests.platforms.paddle.models import built, deferred, holding, values
 
 CHECKS = {}
@@ -137,6 +142,19 @@ def layouts_are_read_as_paddle_cuts_them():
 
 
 @check
+def split_factor_on_rows_that_do_not_divide():
+    for rows in (7, 15, 23, 30):
+        whole, placements = built(partial(nn.Embedding, rows, 2)), [dist.Shard(0, split_factor=2)]
+        layer = deferred(partial(nn.Embedding, rows, 2))
+        layer.weight = dist.shard_tensor(layer.weight, line(), placements)
+        ours = hyperinit.materialize(layer, seed=0).weight
+        theirs = dist.shard_tensor(values(whole.weight), line(), placements)
+        np.testing.assert_array_equal(values(ours._local_value()), values(theirs._local_value()))
+        described = DistributedInputSpec.from_spec(hyperinit.spec_of(ours))
+        assert str(described.placements) == str(placements)
+
+
+@check
 def five_rows():
     layer = hyperinit.materialize(split_by_rows(deferred(lambda: nn.Embedding(5, 3))), seed=0)
     rows = {2: [3, 2], 4: [2, 2, 1, 0]}[dist.get_world_size()][dist.get_rank()]
@@ -212,20 +230,34 @@ def data_parallel_needs_the_weights_first():
     assert_trains_like(paddle.DataParallel(hyperinit.materialize(model, seed=0)), built(network))
 
 
-@check
-def fleets_parallel_layers():
-    """They cannot run: Paddle has their operators only for accelerators."""
-    strategy = fleet.DistributedStrategy()
-    world = dist.get_world_size()
-    strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": world, "pp_degree": 1}
+@contextmanager
+def fleet_with(kind):
+    """All ranks on one of fleet's axes."""
+    strategy, world = fleet.DistributedStrategy(), dist.get_world_size()
+    strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 1, "pp_degree": 1, kind: world}
     everyone, new_group = dist.get_group(), dist.new_group
 
     def reused(ranks, **options):
         return everyone if len(ranks) == world else new_group(ranks, **options)
 
     # Over gloo, connecting a second group fails now and then.
-    with mock.patch.object(dist, "new_group", reused):
+    with (
+        mock.patch.object(dist, "new_group", reused),
+        mock.patch.object(dist.ParallelEnv, "device_id", 0),  # A CPU build has none.
+    ):
         fleet.init(is_collective=True, strategy=strategy)
+        yield
+
+
+def summed(tensor, **options):
+    dist.all_reduce(tensor)
+    return tensor
+
+
+@check
+@fleet_with("mp_degree")
+def fleets_parallel_layers():
+    world = dist.get_world_size()
 
     def parallel():
         return holding(
@@ -247,6 +279,124 @@ def fleets_parallel_layers():
             ours, full = getattr(model, name).weight, values(getattr(reference, name).weight)
             np.testing.assert_array_equal(values(ours), np.split(full, world, dim)[dist.get_rank()])
             assert hyperinit.spec_of(ours).shape == full.shape
+        tokens = paddle.to_tensor([[1, 7, 11]])
+        # Only accelerators have these two of fleet's collectives. The layers are its own.
+        with mock.patch.multiple(mp_ops, _c_identity=lambda x, **_: x, _mp_allreduce=summed):
+            ours, theirs = (m.down(m.up(m.embedding(tokens)).tanh()) for m in (model, reference))
+        np.testing.assert_allclose(values(ours), values(theirs), atol=1e-6)
+
+
+@check
+@fleet_with("mp_degree")
+def a_plan_splits_a_fused_column_layer_piece_by_piece():
+    world = dist.get_world_size()
+    plan = hyperinit.ShardPlan(hyperinit.Mesh(mp=world), {"weight": hyperinit.Shard(1, (4, 4))})
+    build = partial(meta_parallel.ColumnParallelLinear, 4, 8, has_bias=False)
+    whole, loaded = built(lambda: nn.Linear(4, 8, bias_attr=False)), deferred(build)
+    hyperinit.load(loaded, whole.state_dict(), plan=plan)
+    columns = np.arange(8).reshape(2, world, -1)[:, dist.get_rank()].ravel()
+    for layer in (built(build, plan=plan), loaded):
+        np.testing.assert_array_equal(values(layer.weight), values(whole.weight)[:, columns])
+
+
+class Stem(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.tokens = nn.Embedding(12, 8, weight_attr=init.Normal(std=0.5))
+
+    @property
+    def table(self):
+        return self.tokens.weight
+
+    def forward(self, ids):
+        return self.tokens(ids)
+
+
+class Head(nn.Layer):
+    """The last stage's view of the embedding: another name, and another initialiser."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = self.create_parameter([12, 8], default_initializer=init.Uniform())
+
+
+class Stack(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.Linear(8, 8))
+
+
+def logits(layer, hidden):
+    return hidden @ layer.table.T
+
+
+def pipeline(stages, virtual=None):
+    steps = [
+        meta_parallel.SharedLayerDesc("embed", Stem, shared_weight_attr="table"),
+        *(meta_parallel.LayerDesc(Stack) for _ in range(3)),
+        paddle.tanh,
+        meta_parallel.LayerDesc(nn.Linear, 8, 8),
+        meta_parallel.LayerDesc(Stack),
+        meta_parallel.SharedLayerDesc("embed", Head, logits, "table"),
+    ]
+    return meta_parallel.PipelineLayer(
+        steps, stages, seg_method="layer:Stack", num_virtual_pipeline_stages=virtual
+    )
+
+
+def assert_computes_like(stage, whole):
+    """Pass the activations from stage to stage, and compare the last one's."""
+    hidden = paddle.to_tensor([[1, 7, 11]])
+    expected, world = whole(hidden), dist.get_world_size()
+    for chunk in range(virtual := stage.get_num_virtual_stages()):
+        for rank in range(world):
+            mine = rank == dist.get_rank()
+            result = values(stage(hidden, chunk if virtual > 1 else None)) if mine else None
+            dist.all_gather_object(results := [], result)
+            hidden = paddle.to_tensor(results[rank])
+    np.testing.assert_array_equal(values(hidden), values(expected))
+
+
+@check
+def fleets_pipeline_with_virtual_stages_and_a_shared_embedding():
+    if dist.get_world_size() != 2:
+        return
+    with fleet_with("pp_degree"):
+        whole, other = (built(lambda: pipeline(1), seed=seed) for seed in (0, 1))
+        for virtual in (None, 2):
+            build = partial(pipeline, 2, virtual)
+            assert_computes_like(built(build), whole)
+            for saved in (other, built(build, seed=1)):  # The whole model's names, and its own.
+                stage = deferred(build)
+                hyperinit.load(stage, saved.state_dict(), unexpected="ignore")
+                assert_computes_like(stage, other)
+
+
+@check
+def a_stage_of_given_layers_keeps_the_owner_of_a_copy_and_fills_only_its_own():
+    def build(stages):
+        first = nn.Linear(4, 4)
+        layers.extend([first, *(copy.deepcopy(first) for _ in range(dist.get_world_size() - 1))])
+        return meta_parallel.PipelineLayer(layers[-dist.get_world_size() :], stages)
+
+    layers, rank = [], dist.get_rank()
+    with fleet_with("pp_degree"):
+        stage, whole = (built(partial(build, n)) for n in (dist.get_world_size(), 1))
+    assert stage.parameters()[0].tolist() == whole.parameters()[0].tolist()
+    filled = [each.weight._is_initialized() for each in layers[: dist.get_world_size()]]
+    assert np.flatnonzero(filled).tolist() == [rank]
+
+
+@check
+def collectives_in_a_block():
+    with hyperinit.init_empty_weights(backend="paddle"):
+        dist.barrier()
+        dist.all_reduce(count := paddle.ones([1]))
+        dist.all_gather_object(ranks := [], dist.get_rank())
+        with pytest.raises(hyperinit.HyperinitError, match="so broadcast cannot use it"):
+            dist.broadcast(nn.Linear(2, 2).weight, 0)
+    assert (count.item(), ranks) == (dist.get_world_size(), list(range(dist.get_world_size())))
+    messages = choice.named("paddle").adapter()._all_gather(b"x" * dist.get_rank())
+    assert messages == [b"x" * rank for rank in ranks]
 
 
 @check

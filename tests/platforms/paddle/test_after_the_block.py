@@ -1,6 +1,7 @@
 """Loading, sharding, second blocks and saving, where tensors are tied or share their memory."""
 
 import copy
+import gc
 import warnings
 
 import numpy as np
@@ -169,3 +170,37 @@ def test_a_tie_made_after_the_block_outlives_its_first_holder(holder, source):
     del stage.a
     ours, theirs = (hyperinit.materialize(model, seed=0).b.weight for model in (stage, whole))
     np.testing.assert_array_equal(values(ours), values(theirs))
+
+
+def test_assigning_data_outside_a_block_shares_the_memory():
+    model = deferred(pair)
+    model.b.weight.data = model.a.weight.data
+    assert_same_weights(hyperinit.materialize(model, seed=0), built(on_one_memory))
+    assert model.b.weight.data_ptr() == model.a.weight.data_ptr()
+
+
+def test_assigning_a_cast_to_data_outside_a_block_keeps_the_recipe():
+    layer = deferred(linear)
+    layer.weight.data = layer.weight.detach().astype("float64")
+    assert_same_weights(hyperinit.materialize(layer, seed=0), built(linear, dtype="float64"))
+
+
+def test_assigning_data_of_unknown_origin_draws_a_warning():
+    layer = deferred(linear)
+    layer.weight.data = deferred(linear).weight.data
+    gc.collect()
+    with pytest.warns(HyperinitWarning, match="had no effect"):
+        hyperinit.materialize(layer, seed=0)
+
+
+def test_a_distributed_checkpoint_does_not_leave_deferred_tensors_out(tmp_path):
+    with pytest.raises(HyperinitError, match="is deferred"):
+        dist.save_state_dict(deferred(linear).state_dict(), str(tmp_path))
+
+
+def test_a_tied_weight_that_lazy_guard_let_shrink_is_refused():
+    with paddle.LazyGuard():
+        model = tie(pair())
+    model.a.weight = by_rows(model.a.weight)
+    with pytest.raises(HyperinitError, match="shard_tensor has shrunk"):
+        hyperinit.materialize(model, seed=0)

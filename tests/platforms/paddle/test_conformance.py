@@ -36,5 +36,11 @@ class TestPaddle(ConformanceSuite):
     def to_numpy(self, tensor):
         return tensor.numpy()
 
+    def assign(self, tensor, values):
+        tensor.set_value(values)
+
+    def multiply(self, tensor, factor):
+        return tensor * factor
+
     def seed(self, seed):
         paddle.seed(seed)

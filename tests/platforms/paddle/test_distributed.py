@@ -14,4 +14,4 @@ def outputs(request):
 @pytest.mark.parametrize("name", rank_script.CHECKS)
 def test_on_every_rank(outputs, name):
     for output in outputs:
-        assert f"{name} passed." in output, output[output.find(f"{name} failed") :]
+        assert f"{name} passed." in output, output[output.find(f"{name} failed") :][:3000]

@@ -8,12 +8,12 @@ import paddle.distributed as dist
 import pytest
 from paddle import nn
 
-from hyperinit.platforms.paddle import internals, recorder, replay, writes
+from hyperinit.platforms.paddle import formulas, internals, operators, replay
 
 
 def test_every_operation_that_we_name_exists():
-    named = {*writes.FORMULAS, *replay._RESHAPING, *recorder._RANDOM, *recorder._NEEDS_VALUES}
-    named |= {*recorder._WRITTEN, *recorder._REBINDING, *recorder._NEEDS_LAYOUT_ONLY}
+    named = {*formulas.FORMULAS, *replay._RESHAPING, *operators._RANDOM, *operators._NEEDS_VALUES}
+    named |= {*operators._WRITTEN, *operators._REBINDING, *operators._NEEDS_LAYOUT_ONLY}
     known = {name for _, _, name in internals.operator_bindings()} | set(internals.TENSOR_METHODS)
     assert named - known == {"set_data", "strides", "offset"}  # These are properties.
     assert [name for name in internals.TENSOR_METHODS if not hasattr(paddle.Tensor, name)] == []
@@ -22,7 +22,7 @@ def test_every_operation_that_we_name_exists():
 def test_no_operator_that_sounds_random_is_unaccounted_for():
     names = {name for _, _, name in internals.operator_bindings() if "_grad" not in name}
     random = {name for name in names if any(word in name for word in ("rand", "gauss", "uniform"))}
-    assert random - recorder._RANDOM == {
+    assert random - operators._RANDOM == {
         "random_routing",
         "random_routing_",
     }  # It is given its noise.
@@ -50,7 +50,7 @@ def test_lazy_guard_and_shard_tensor_hand_on_the_initialiser():
     function = internals.unwrapped(internals.init_function(shard))
     assert function is internals.init_function(weight)
     assert isinstance(internals.lazy_initializer(function), nn.initializer.XavierInitializer)
-    assert (internals.has_storage(shard), internals.local_shape(shard)) == (False, (1, 2))
+    assert (internals.has_memory(shard), internals.local_shape(shard)) == (False, (1, 2))
 
 
 def test_layer_to_calls_the_method_that_we_replace():
@@ -68,8 +68,8 @@ def test_placements_tell_their_options_in_print():
 
 
 def test_wrappers_hold_the_model_under_the_names_that_we_drop():
-    for kind, name in internals.WRAPPERS.items():
-        assert f"self.{name} = layer" in inspect.getsource(kind.__init__)
+    for name, kinds in internals.WRAPPERS.items():
+        assert all(f"self.{name} = layer" in inspect.getsource(kind.__init__) for kind in kinds)
 
 
 def test_a_seeded_draw_repeats_and_leaves_the_generator_alone():

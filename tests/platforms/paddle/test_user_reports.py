@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.incubate.nn import FusedLinear
 from paddle.nn import initializer as init
 
 import hyperinit
@@ -164,3 +165,11 @@ def test_a_prelu_slope_from_pytorch_arrives():
     layer = deferred(nn.PReLU)
     hyperinit.load(layer, {"weight": np.float32([0.1])}, saved_by="torch")
     assert layer(paddle.to_tensor([-1.0])).item() == pytest.approx(-0.1)
+
+
+@pytest.mark.parametrize("transpose_weight", [False, True])
+def test_a_square_weight_from_pytorch_fits_a_fused_linear_layer(transpose_weight):
+    stored = np.arange(16, dtype="float32").reshape(4, 4)
+    layer = deferred(lambda: FusedLinear(4, 4, bias_attr=False, transpose_weight=transpose_weight))
+    hyperinit.load(layer, {"weight": stored}, saved_by="torch")
+    np.testing.assert_array_equal(values(layer.weight), stored if transpose_weight else stored.T)

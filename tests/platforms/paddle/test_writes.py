@@ -106,6 +106,7 @@ w.fill_(float(w[1, 1]) + w.item(3) + int(w.sum()) + bool(w[0, 1]))
 paddle.add(t(4, 6), t(6), out=w)
 w[0] = len({x.data_ptr() for x in [w, w.data, w[1], w.clone()]})
 w.reshape_([6, 4]); w[1] = 0
+w.data.reshape_([6, 4]); w[1] = 0
 x = w[1:]; x.unsqueeze_(0); x[0, 1] = 0
 x = w.T; x.reshape_([24]); x[:5] = 0; w.add_(x.reshape([4, 6]))
 x = w[1:]; x.transpose_([1, 0]); x[1] = 0

@@ -16,30 +16,31 @@ from hyperinit.platforms.paddle import (
     guards,
     initializers,
     internals,
+    layers,
     layouts,
-    modules,
+    operands,
     records,
-    settling,
 )
-from hyperinit.platforms.paddle.current import Block, outside_blocks
-from hyperinit.platforms.paddle.recorder import warn_of_real_draw
-from hyperinit.platforms.paddle.records import Memory
-from hyperinit.platforms.paddle.replay import write
+from hyperinit.platforms.paddle.operators import warn_of_real_draw
+from hyperinit.platforms.paddle.records import outside_blocks
+from hyperinit.platforms.paddle.replay import tensors_in
 from hyperinit.plugins import RecipeError, Unwritten
+from hyperinit.recording.blocks import Block
 
 Function = Callable[..., Any]
 
 
 def get_place(block: Block, original: Function, /, tensor: Any) -> Any:
     """Code asks a tensor for its place to put others there."""
-    return internals.default_place() if records.record_of(tensor) else original(tensor)
+    record = records.record_of(tensor)
+    return internals.as_place(records.place_of(record.storage)) if record else original(tensor)
 
 
 def initialize(
     kind: type, block: Block, original: Function, /, init: Any, var: Any, *args: Any, **kwargs: Any
 ) -> Any:
     with outside_blocks():
-        find = block.defer if block.defers else block.record_of
+        find = operands.writable if block.defers else operands.use
         if not isinstance(var, paddle.Tensor) or not find(var):
             if block.defers and initializers.draws(kind, init):
                 warn_of_real_draw(var)
@@ -49,11 +50,11 @@ def initialize(
             return result
         if recipe := initializers.recipe_for(kind, init, var):
             if isinstance(init, paddle.nn.initializer.Assign):
-                block.other_generators.warn_if_used()
+                block.recording.other_generators.warn_if_used()
             if kind in initializers.IN_PLACE:
-                write(block, var, recipe)
+                records.write(var, recipe)
             else:
-                block.attach(var, Memory(recipe))
+                records.attach(var, recipe)
             return None
     return original(init, var, *args, **kwargs)
 
@@ -68,36 +69,35 @@ def initialize_now(
 def initialize_lazy(block: Block, original: Function, /, parameter: Any) -> None:
     """Its initialiser is recorded, or has run."""
     with outside_blocks():
-        block.record_of(parameter)
+        operands.use(parameter)
 
 
 def set_init_function(block: Block, original: Function, /, parameter: Any, function: Any) -> None:
     with outside_blocks():
         original(parameter, function)
-        block.record_of(parameter)
+        operands.use(parameter)
 
 
 def new_tensor(block: Block, original: Function, /, tensor: Any, *args: Any, **kwargs: Any) -> None:
     source = args[0] if args else kwargs.get("value")
     with outside_blocks():
-        record = block.record_of(source) if isinstance(source, paddle.Tensor) else None
+        record = operands.use(source) if isinstance(source, paddle.Tensor) else None
         if record and "process_mesh" in kwargs:
             layouts.check_placements(source, kwargs["placements"])
             original(tensor, *args, **kwargs)
-            records.restore_shape(source, tensor)
-            internals.set_init_function(tensor, record.copy())
-            block.record_of(tensor)
+            records.record_of(source)  # This restores the shape that Paddle has shrunk.
+            records.attach_copy(tensor, record)
         elif record:
             original(tensor)
-            block.attach(tensor, record.memory, record.view).waits = record.waits
+            records.attach(tensor, record.storage, record.view)
         elif block.defers and args and not kwargs and all(type(size) is int for size in args):
             original(tensor)
-            block.attach(tensor, Memory(Unwritten(args, "float32")))
+            records.attach(tensor, Unwritten(args, "float32"))
         else:
             original(tensor, *args, **kwargs)
             if block.defers and isinstance(source, np.ndarray):
-                block.other_generators.warn_if_used()
-            if block.defers and internals.has_storage(tensor):
+                block.recording.other_generators.warn_if_used()
+            if block.defers and internals.has_memory(tensor):
                 records.note_real(tensor, source if isinstance(source, paddle.Tensor) else None)
 
 
@@ -107,7 +107,7 @@ def new_parameter(
     with outside_blocks():
         original(parameter, *args, **kwargs)
         if block.defers:
-            block.attach(parameter, Memory(Unwritten(tuple(parameter.shape), parameter.dtype)))
+            _defer_new(parameter)
 
 
 def new_parameter_from(
@@ -115,23 +115,28 @@ def new_parameter_from(
 ) -> None:
     with outside_blocks():
         if data is None or not block.defers:
-            original(parameter, data if data is None else block.read(data), *args, **kwargs)
+            original(parameter, operands.read(data), *args, **kwargs)
             return
-        original(parameter, internals.without_storage(data.shape, data.dtype), *args, **kwargs)
-        block.attach(parameter, Memory(Unwritten(tuple(data.shape), data.dtype)))
-    internals.replace_storage(parameter, data)
+        original(parameter, internals.without_memory(data.shape, data.dtype), *args, **kwargs)
+        _defer_new(parameter)
+    internals.replace_data(parameter, data)
+
+
+def _defer_new(parameter: Any) -> None:
+    record = records.attach(parameter, Unwritten(tuple(parameter.shape), parameter.dtype))
+    record.storage.parameter = True
 
 
 def deep_copy(block: Block, original: Function, /, tensor: Any, memo: dict[int, Any]) -> Any:
     with outside_blocks():
-        if not block.record_of(tensor):
+        if not operands.use(tensor):
             twin = original(tensor, memo)
             if block.defers:
                 records.note_real(twin)
-            # The only real parameters that are noted are running statistics.
-            is_weight = isinstance(twin, internals.Parameter) and not records.is_noted(tensor)
-            if is_weight and block.defers and (record := block.defer(twin)):
-                record.waits = True
+            # The only real parameters that a block has made are running statistics.
+            is_weight = isinstance(twin, internals.Parameter) and not records.storage_of(tensor)
+            if is_weight and block.defers and (record := operands.writable(twin)):
+                record.storage.parameter = True
             return twin
     return guards.deep_copy(tensor, memo)
 
@@ -145,47 +150,30 @@ def copy_to(block: Block, original: Function, /, parameter: Any, *args: Any) -> 
 
 def new_layer(block: Block, original: Function, /, layer: Any, *args: Any, **kwargs: Any) -> None:
     original(layer, *args, **kwargs)
-    block.layers[id(layer)] = layer
+    block.recording.note_layer(layer)
 
 
-def register(block: Block, original: Function, /, layer: Any, name: str, value: Any) -> None:
-    original(layer, name, value)
-    if isinstance(value, paddle.Tensor | paddle.nn.Layer) and block.defers:
-        with outside_blocks():
-            if id(layer) not in block.layers:  # An earlier block's model may have a new tie.
-                block.changed[id(layer)] = layer
-            if isinstance(value, paddle.Tensor):
-                _settle_buffer(block, layer, name)
-
-
-def register_buffer(
+def register(
     block: Block, original: Function, /, layer: Any, name: str, *args: Any, **kwargs: Any
 ) -> None:
+    """Assigning a tensor to a layer makes it a buffer, as `register_buffer` does."""
     original(layer, name, *args, **kwargs)
-    if block.defers:
-        with outside_blocks():
-            _settle_buffer(block, layer, name)
-
-
-def _settle_buffer(block: Block, layer: Any, name: str) -> None:
+    if not block.defers or internals.TABLES[1] not in vars(layer):
+        return
     buffers = internals.own_buffers(layer)
-    if modules.is_running_statistic(layer, name) and name not in buffers:
-        statistic = getattr(layer, name)
-        record = block.record_of(statistic)
-        if record and not (block.include_buffers or record.recipe.random or record.recipe.external):
-            settling.make_real([(statistic, record)])
-    elif block.include_buffers and (buffer := buffers.get(name)) is not None:
-        record = block.defer(buffer)
-        if record is None and internals.has_storage(buffer):
-            if id(buffer) not in block.buffer_copies:
-                blank = internals.without_storage(buffer.shape, buffer.dtype)
-                twin = records.laid_out_like(buffer, blank)
-                block.attach(twin, Memory(block.recipe_of(buffer)))
-                block.buffer_copies[id(buffer)] = (buffer, twin)
-            buffers[name] = block.buffer_copies[id(buffer)][1]
-            record = block.record_of(buffers[name])
-        if record:
-            record.is_buffer = True
+    if (buffer := buffers.get(name)) is not None:
+        with outside_blocks():
+            if operands.use(buffer) or internals.has_memory(buffer):
+                buffers[name] = block.recording.register_buffer(
+                    layer, buffer, block.include_buffers
+                )
+    elif layers.is_running_statistic(layer, name):
+        with outside_blocks():
+            statistic = internals.own_parameters(layer).get(name)
+            if statistic is not None and (record := operands.use(statistic)):
+                record.storage.parameter = False
+                block.recording.register_buffer(layer, statistic, block.include_buffers)
+                block.recording.settle(record.storage)
 
 
 def cast_tensor(block: Block, original: Function, /, layer: Any, *args: Any) -> Any:
@@ -214,16 +202,16 @@ def fuse(block: Block, original: Function, /, weights: Any, *args: Any) -> Any:
 
 def local_part(block: Block, original: Function, /, tensor: Any) -> Any:
     with outside_blocks():
-        return guards.refuse_local_part(tensor) if block.record_of(tensor) else original(tensor)
+        return guards.refuse_local_part(tensor) if operands.use(tensor) else original(tensor)
 
 
 def save(block: Block, original: Function, /, state: Any, *args: Any, **kwargs: Any) -> Any:
     def real(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: real(each) for key, each in value.items()}
-        if isinstance(value, paddle.Tensor) and value.is_dist() and block.record_of(value):
+        if isinstance(value, paddle.Tensor) and value.is_dist() and operands.use(value):
             guards.refuse_if_deferred(value)
-        return block.read(value) if isinstance(value, paddle.Tensor) else value
+        return operands.read(value)
 
     with outside_blocks():
         return original(real(state), *args, **kwargs)
@@ -232,9 +220,27 @@ def save(block: Block, original: Function, /, state: Any, *args: Any, **kwargs: 
 def reshard(
     block: Block, original: Function, /, dist_tensor: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if internals.init_function(dist_tensor) and not internals.has_storage(dist_tensor):
+    if internals.init_function(dist_tensor) and not internals.has_memory(dist_tensor):
         raise RecipeError(
             f"Tensor {dist_tensor.name!r} is deferred, so Paddle cannot reshard it. Give "
             "shard_tensor the layout that it should have, or reshard it after materialize."
         )
     return original(dist_tensor, *args, **kwargs)
+
+
+def collective(block: Block, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """It needs real tensors, such as those from `paddle.empty` that it is to fill."""
+    with outside_blocks():
+        for tensor in tensors_in([args, list(kwargs.values())]):
+            record = operands.use(tensor)
+            if record and record.same_on_all_ranks and original.__name__ == "broadcast":
+                return None
+            if record and record.storage.waits:
+                raise RecipeError(
+                    f"Tensor {tensor.name!r} is deferred, so {original.__name__} cannot use it. "
+                    "Communicate after hyperinit.materialize, which gives equal weights to ranks "
+                    "that pass one seed."
+                )
+            if record:
+                block.recording.settle(record.storage)
+        return original(*args, **kwargs)
