@@ -6,6 +6,7 @@
 #   make lint                   ruff, mypy and import-linter
 #   make zoo                    compare with plain construction, over many published architectures
 #   make bench                  the benchmarks
+#   make compare ARGS="A B"     the weights that two commits give for fresh random programs
 #
 # ARGS goes to pytest, the zoo or the benchmarks, as in `make test BACKEND=torch ARGS="-k ties"`.
 
@@ -24,7 +25,7 @@ ifneq ($(filter-out $(BACKENDS),$(BACKEND)),)
 $(error BACKEND must be one of: $(BACKENDS))
 endif
 
-.PHONY: help demo test lint zoo bench clean $(BACKENDS:%=test-%)
+.PHONY: help demo test lint zoo compare bench clean $(BACKENDS:%=test-%)
 
 help:
 	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
@@ -34,6 +35,9 @@ demo: .venv-torch/ready
 
 zoo: .venv-all/ready
 	.venv-all/bin/python -m zoo $(ARGS)
+
+compare: .venv-all/ready
+	.venv-all/bin/python -m tests.programs.compare $(ARGS)
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)

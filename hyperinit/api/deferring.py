@@ -2,16 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ContextDecorator, ExitStack
+from typing import Any, TypeVar
 
+from hyperinit.core.errors import UsageTypeError, warn
 from hyperinit.plugins import choice
+from hyperinit.plugins.registry import KnownBackend
+from hyperinit.recording import nesting
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-@contextmanager
+class _Block(AbstractContextManager[None], ContextDecorator):
+    def __init__(self, device: object, include_buffers: bool, backend: str | None) -> None:
+        self._device, self._include_buffers, self._backend = device, include_buffers, backend
+
+    def __enter__(self) -> None:
+        chosen, name = choice.for_block(self._device, self._backend)
+        adapters = [known.adapter() for known in chosen]
+
+        def open_contexts(stack: ExitStack) -> None:
+            if name == "meta" and choice.is_implicit(self._device, self._backend):
+                stack.callback(_warn_if_imported, choice.not_imported())
+            for adapter in adapters:
+                stack.enter_context(adapter.init_on_device(name, self._include_buffers))
+
+        nesting.enter(self, open_contexts)
+
+    def __exit__(self, *error: Any) -> None:
+        nesting.leave(self, error)
+
+    def __call__(self, function: Function) -> Function:
+        tests = (
+            inspect.iscoroutinefunction,
+            inspect.isgeneratorfunction,
+            inspect.isasyncgenfunction,
+        )
+        if any(test(function) for test in tests):
+            raise UsageTypeError(
+                f"{function!r} runs only after its call has returned, so a block around that call "
+                "would defer nothing. Use `with` inside it, around the code that builds the model."
+            )
+        return super().__call__(function)
+
+
+def _warn_if_imported(backends: list[KnownBackend]) -> None:
+    for known in backends:
+        if known.imported:
+            warn(
+                f"{known.registration.modules[0]} was first imported inside the block, so its "
+                "models were built in full. Import it before the block, or pass backend=."
+            )
+
+
 def init_on_device(
     device: object, include_buffers: bool | None = False, *, backend: str | None = None
-) -> Iterator[None]:
+) -> _Block:
     """Put the parameters of models that this thread builds on ``device``. Also a decorator.
 
     On ``"meta"`` they get no storage, and each remembers how it would have been filled.
@@ -23,17 +71,11 @@ def init_on_device(
         backend: The framework. The default is the owner of a device object, then
             ``HYPERINIT_BACKEND``, then all that are imported, then the only one installed.
     """
-    chosen, name = choice.for_block(device, backend)
-    with ExitStack() as stack:
-        for known in chosen:
-            stack.enter_context(known.adapter().init_on_device(name, bool(include_buffers)))
-        yield
+    return _Block(device, bool(include_buffers), backend)
 
 
-@contextmanager
 def init_empty_weights(
     include_buffers: bool | None = False, *, backend: str | None = None
-) -> Iterator[None]:
+) -> _Block:
     """Build models with no weight memory: ``init_on_device("meta", ...)``. Also a decorator."""
-    with init_on_device("meta", include_buffers, backend=backend):
-        yield
+    return init_on_device("meta", include_buffers, backend=backend)

@@ -13,6 +13,9 @@ _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 class HyperinitError(Exception):
     """The base of all our errors. Each also derives from the fitting built-in."""
 
+    def __str__(self) -> str:
+        return _printable(super().__str__())
+
 
 class UsageError(HyperinitError, ValueError):
     """An argument has a value that cannot work."""
@@ -59,7 +62,12 @@ def warn(message: str) -> None:
     level, frame = 2, sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, HyperinitWarning, stacklevel=level)
+    warnings.warn(_printable(message), HyperinitWarning, stacklevel=level)
+
+
+def _printable(text: str) -> str:
+    """Names come from files, and a control character in one could rewrite the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def listing(names: Iterable[str], limit: int = 8) -> str:

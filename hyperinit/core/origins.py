@@ -19,6 +19,7 @@ class Origin:
     """One tensor as it was built. An adapter only keeps this, and hands it back."""
 
     names: list[str]
+    generation: int = 0  # higher for a tensor that joined its model in a later block
     # By a draw's serial number: the tensor that owns it, and its number among that one's draws.
     owners: dict[int, tuple[Origin, int]] = field(default_factory=dict)
     # Its names once a layer was shared or copied outside a block, if that gave it more.
@@ -48,24 +49,26 @@ def assign_origins(
 ) -> dict[str, Origin]:
     """`trace_origins`. A draw belongs to the first tensor that it reaches.
 
-    The ``settled`` names were traced in this very model before, and keep the draws that they own:
-    adding a copy of a weight must not change the weight.
+    The ``settled`` names were traced in this very model before. Tensors that joined it later take
+    no draw from them: adding a copy of a weight must not change the weight.
     """
     by_name: dict[str, Origin] = {}
     by_tensor: dict[int, tuple[object, Origin, list[int]]] = {}
-    owner_of: dict[int, Origin] = {}
+    kept = {name: old for name in settled if (old := earlier[name])}
+    generation = max((old.generation + 1 for old in kept.values()), default=0)
     keys_used: dict[Key, Origin] = {}
     for name, tensor, recipe in tensors:
         if id(tensor) not in by_tensor:
             serials = [draw.serial for draw in draws_in(recipe)]
-            by_tensor[id(tensor)] = (tensor, Origin([], keys_used=keys_used), serials)
-        _, origin, serials = by_tensor[id(tensor)]
-        by_name[name] = origin
+            by_tensor[id(tensor)] = (tensor, Origin([], generation, keys_used=keys_used), serials)
+        origin = by_name[name] = by_tensor[id(tensor)][1]
         origin.names.append(name)
-        if name in settled and (old := earlier[name]):
-            for serial in serials:
-                if serial in old.owners and old.owners[serial][0] is old:
-                    owner_of.setdefault(serial, origin)
+        if name in kept:
+            origin.generation = kept[name].generation
+    old_draws = {serial for old in kept.values() for serial in old.owners}
+    owner_of: dict[int, Origin] = {}
+    for _, origin, serials in sorted(by_tensor.values(), key=lambda each: each[1].generation):
+        owner_of.update({s: origin for s in serials if s in old_draws and s not in owner_of})
     owners: dict[int, tuple[Origin, int]] = {}
     for _, origin, serials in by_tensor.values():
         own = [serial for serial in serials if owner_of.setdefault(serial, origin) is origin]

@@ -56,6 +56,15 @@ def for_block(device: object, backend: str | None) -> tuple[list[KnownBackend], 
     return (chosen if name == "meta" else _having(name, chosen)), name
 
 
+def is_implicit(device: object, backend: str | None) -> bool:
+    """Whether a block applies to whichever frameworks happen to be imported."""
+    return isinstance(device, str) and backend is None and not os.environ.get("HYPERINIT_BACKEND")
+
+
+def not_imported() -> list[KnownBackend]:
+    return [known for known in registry().backends.values() if not known.imported]
+
+
 def real_device(device: object, known: KnownBackend) -> str | None:
     """The name of the device that a backend is asked to fill tensors on."""
     if device is None:

@@ -94,15 +94,15 @@ def test_to_empty_and_reset_parameters_is_caught(framework):
 def test_a_recorder_that_loses_a_write_is_silently_wrong(framework, monkeypatch):
     from torch import nn
 
-    from hyperinit.platforms.torch import cells
+    from hyperinit.platforms.torch import storages
 
-    write = cells.write
+    write = storages.write
 
-    def only_whole_writes(tensor, cell, values):
-        if tensor.numel() == cells.capacity(tensor):
-            write(tensor, cell, values)
+    def only_whole_writes(tensor, storage, values):
+        if tensor.numel() == storages.capacity(tensor):
+            write(tensor, storage, values)
 
-    monkeypatch.setattr(cells, "write", only_whole_writes)
+    monkeypatch.setattr(storages, "write", only_whole_writes)
     result = compare(framework, Case("", lambda: nn.Embedding(10, 8, padding_idx=7)))
     assert result.verdict == WRONG
     assert result.details[0].startswith("weight: 8 values differ: [7, 0]")

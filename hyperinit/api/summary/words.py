@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections import Counter
 
 from hyperinit.core.dtypes import is_floating
 from hyperinit.core.layout import boxes
 from hyperinit.core.layout.boxes import Box, Shape
-from hyperinit.core.recipes.base import Mosaic, Piece, Recipe, Reshape, View
+from hyperinit.core.recipes.base import Mosaic, Piece, Recipe, Reshape, View, walk
+from hyperinit.core.recipes.external import externals_in
 from hyperinit.core.recipes.kinds import (
     Cast,
     Constant,
@@ -48,6 +50,8 @@ def _words(recipe: Recipe, depth: int) -> str:
             return "unwritten"
         case Unknown():
             return "no recipe"
+        case _ if recipe.external and all(map(_only_reads, walk(recipe))):
+            return ", ".join(sorted({os.path.basename(e.source) for e in externals_in(recipe)}))
         case _ if depth <= 0:
             return "..."
         case Pointwise():
@@ -61,6 +65,11 @@ def _words(recipe: Recipe, depth: int) -> str:
         case View() | Reshape():
             return f"view({_words(recipe.base, depth - 1)})"
     return type(recipe).__name__.lower()
+
+
+def _only_reads(step: Recipe) -> bool:
+    """Stacked, reshaped and dequantised tensors still go by the names of their files."""
+    return step.external and not isinstance(step, Pointwise | Replay)
 
 
 def _content(recipe: Recipe) -> Recipe:

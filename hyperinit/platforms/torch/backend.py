@@ -12,10 +12,12 @@ from hyperinit import TensorSpec
 from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.errors import UsageTypeError
 from hyperinit.core.layout.boxes import Shape
-from hyperinit.platforms.torch import blocks, cells, internals, layouts, tensors
+from hyperinit.platforms.torch import blocks, internals, layouts, storages, tensors
 from hyperinit.platforms.torch.arrays import CPU, as_array, as_tensor, torch_dtype
-from hyperinit.platforms.torch.modules import places
+from hyperinit.platforms.torch.host import HOST
 from hyperinit.plugins import Backend, DeviceBuffer, Recipe, TensorInfo, UsageError
+from hyperinit.recording.blocks import settle_open_block
+from hyperinit.recording.members import Place, places
 
 
 def _device(name: str) -> torch.device:
@@ -49,7 +51,7 @@ class TorchBackend(Backend):
             raise UsageTypeError(f"Expected a torch.nn.Module, not {type(model).__qualname__}.")
         tensors.reshard(model)
         with _plainly():
-            blocks.close_books()
+            settle_open_block(HOST)
             return list(tensors.describe(model))
 
     def allocate(self, shape: Shape, dtype: DType, device: str) -> Array | DeviceBuffer:
@@ -73,7 +75,7 @@ class TorchBackend(Backend):
             if tensor.is_meta:
                 raise UsageError("A meta tensor has no values. Materialise or load it first.")
             local = internals.local_tensor(tensor)
-            if not cells.has_storage(local):
+            if not storages.has_storage(local):
                 raise UsageError("A sparse, quantised or nested tensor cannot be read. Densify it.")
             return as_array(local)
 
@@ -100,17 +102,23 @@ class TorchBackend(Backend):
         return "cpu" if context is None or context.device.type == "meta" else str(context.device)
 
     def seed(self) -> int:
-        return cells.take_seed()
+        return storages.take_seed()
 
     def rank(self) -> int | None:
         return int(torch.distributed.get_rank()) if _has_process_group() else super().rank()
 
     def _layers(self, model: Any) -> list[tuple[str, Any]]:
-        return [(place.prefix, place.module) for place in places(model)]
+        return [(place.prefix, place.layer) for place in places(HOST, Place(model))]
 
     def _set_recipe(self, info: TensorInfo, recipe: Recipe) -> None:
         with _plainly():
             tensors.set_recipe(info, recipe)
+
+    def _can_defer_again(self, info: TensorInfo) -> bool:
+        with _plainly():
+            storage = storages.storage_of(info.tensor)
+            is_ours = storage is not None and storage.made_in and storage.holder
+            return bool(storage and is_ours and len(storage.live_tensors(info.tensor)) == 1)
 
     def _all_gather(self, data: bytes) -> list[bytes] | None:
         if not _has_process_group():

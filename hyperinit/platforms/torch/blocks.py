@@ -1,138 +1,94 @@
-"""``init_on_device``: what happens when a block opens, registers a tensor, and ends."""
+"""``init_on_device``: the patches that show a block new modules, parameters and buffers."""
 
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
-from hyperinit.platforms.torch import cells, entries, internals
+from hyperinit.platforms.torch import internals, layer_records, records, storages
 from hyperinit.platforms.torch.arrays import CPU, META
 from hyperinit.platforms.torch.functions import Functions
-from hyperinit.platforms.torch.ledger import open_ledger, trace, was_renumbered
-from hyperinit.platforms.torch.modules import Slot, slots
+from hyperinit.platforms.torch.host import HOST
+from hyperinit.platforms.torch.innermost import BLOCKS
 from hyperinit.platforms.torch.recorder import Recorder
-from hyperinit.platforms.torch.tracker import Tracker
-from hyperinit.plugins import Blocks, RecipeError, outermost, patched
+from hyperinit.platforms.torch.recording import TorchRecording
+from hyperinit.recording.blocks import Block, recording_for
+from hyperinit.recording.host import Kind
+from hyperinit.recording.patching import SharedPatches, patched
 
 
 @dataclass
-class _Block:
-    device: torch.device
-    include_buffers: bool
+class _TorchBlock(Block):
     device_context: object  # the `with torch.device(...)` around it; one inside it wins
-    recording: _Recording | None
 
 
-class _Recording:
-    """The modules that one thread builds, while its outermost meta block lasts."""
-
-    def __init__(self) -> None:
-        self.tracker = Tracker(self.defers)
-        self.functions = Functions(self.tracker)
-        self.modules: dict[int, tuple[weakref.ref[nn.Module], bool]] = {}
-        self.roots: list[weakref.ref[nn.Module]] = []  # earlier blocks' models that it touches
-
-    def defers(self) -> bool:
-        block, context = _BLOCKS.current, self.functions.device_context()
-        if block is None or block.device != META:
-            return False
-        return context is None or context is block.device_context or context.device == META
-
-    def add(self, module: nn.Module, include_buffers: bool) -> None:
-        if self.defers():
-            self.modules[id(module)] = weakref.ref(module), include_buffers
-
-    def register(self, module: nn.Module, slot: Slot, include_buffers: bool) -> None:
-        """Defer a new parameter or buffer, or make a buffer real."""
-        tracker, tensor = self.tracker, internals.local_tensor(slot.tensor)
-        ledger, sharded = open_ledger(module), tensor is not slot.tensor
-        if id(module) not in self.modules:
-            self.roots += (entry.root for entry in ledger.entries.values() if entry.root)
-        if cell := tracker.cell(tensor):
-            from_parameter = sharded and tensor.is_meta and not cell.looks_real
-            if sharded and not from_parameter and slot.kind == "parameter":
-                raise RecipeError(
-                    f"The DTensor {slot.name!r} was made in a block from a tensor that is no "
-                    "parameter. Register the plain tensor first, and distribute that parameter."
-                )
-            cell.parameter |= slot.kind == "parameter"
-            cell.kept |= from_parameter if sharded else include_buffers
-            if not (cell.parameter or cell.kept):
-                tracker.settle(cell, tensor)
-            elif not tensor.is_meta:
-                tracker.defer(tensor)
-        ledger.hold(slot.name, slot.tensor)
-
-    def close_books(self) -> None:
-        """Bring tensors and ledgers into the state in which the block leaves them."""
-        tracker, built = self.tracker, []
-        for reference, include_buffers in self.modules.values():
-            if (module := reference()) is not None:
-                built.append(module)
-                for slot in slots(module, loose=False):  # Copies were never registered.
-                    self.register(module, slot, include_buffers)
-        for cell in list(tracker.cells):
-            held = entries.entries_of(cell)
-            tracker.settle(cell, *(e.whole for e in held if cells.cell_of(e.whole) is cell))
-            for entry in held:
-                entry.version = internals.version_of(entry.whole)
-                self.roots += [entry.root] if entry.root else []
-        for tensor, entry in tracker.sharded:
-            entries.link(tensor, entry.whole)
-        earlier = {id(root): root for ref in self.roots if (root := ref()) is not None}
-        changed = (root for root in earlier.values() if not was_renumbered(root))
-        for root in outermost([*built, *changed], lambda m: internals.own_children(m).values()):
-            trace(root)
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        try:
-            with self.functions, Recorder(self.tracker).on_this_thread():
-                yield
-        finally:
-            try:
-                with internals.unrecorded():
-                    self.close_books()
-            finally:
-                self.tracker.session.open = False
+@contextmanager
+def init_on_device(device: torch.device, include_buffers: bool) -> Iterator[None]:
+    outer, context = BLOCKS.current, internals.device_context()
+    with ExitStack() as stack:
+        stack.enter_context(_PATCHES.installed())
+        recording = stack.enter_context(recording_for(HOST, str(device), TorchRecording))
+        if recording and not (outer and outer.recording):
+            stack.enter_context(Functions(recording))
+            stack.enter_context(Recorder(recording).on_this_thread())
+        elif device != META and context is not None and context.device == META:
+            stack.enter_context(CPU)
+        block = _TorchBlock(str(device), include_buffers, recording, context)
+        stack.enter_context(BLOCKS.enter(block))
+        yield
 
 
-def _register(block: _Block, module: nn.Module, slot: Slot) -> None:
-    if block.device == META and block.recording:
-        block.recording.register(module, slot, block.include_buffers)
-    elif slot.kind == "parameter" or block.include_buffers:
-        tensor = slot.tensor
-        if not tensor.is_meta and cells.has_storage(tensor):
-            tensor.data = tensor.data.to(block.device)
+def defers() -> bool:
+    """Whether this thread's new parameters are deferred."""
+    return bool((block := BLOCKS.current) and block.recording and block.recording.defers())
 
 
-def _registering(original: Callable[..., None], kind: Any) -> Callable[..., None]:
-    held = internals.own_parameters if kind == "parameter" else internals.own_buffers
+def suspended() -> AbstractContextManager[None]:
+    """Lets this thread run as if no block were open."""
+    return BLOCKS.enter(None)
+
+
+def _registering(original: Callable[..., None], kind: Kind) -> Callable[..., None]:
+    table = internals.own_parameters if kind == "parameter" else internals.own_buffers
 
     @functools.wraps(original)
     def register(module: nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
+        if (block := BLOCKS.current) and internals.is_dtensor(table(module).get(name)):
+            with internals.unrecorded():  # This may tie shards that FSDP2 has installed unseen.
+                list(layer_records.sharded_tensors())
         original(module, name, *args, **kwargs)
-        block, tensor = _BLOCKS.current, held(module).get(name)
-        if block and tensor is not None and not nn.parameter.is_lazy(tensor):
-            with internals.unrecorded():
-                _register(block, module, Slot(name, tensor, kind))
+        tensor = table(module).get(name)
+        if block is None or tensor is None or nn.parameter.is_lazy(tensor):
+            return
+        with internals.unrecorded():
+            if block.defers:
+                block.recording.register(module, name, kind, block.include_buffers)
+            elif (kind == "parameter" or block.include_buffers) and _is_real(tensor):
+                tensor.data = tensor.data.to(block.device)
 
     return register
+
+
+def _is_real(tensor: torch.Tensor) -> bool:
+    return not tensor.is_meta and storages.has_storage(tensor)
 
 
 def _constructing(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def construct(module: nn.Module, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
-        if (block := _BLOCKS.current) and block.recording:
-            block.recording.add(module, block.include_buffers)
+        if (block := BLOCKS.current) and defers():
+            block.recording.note_layer(module)
+            if block.include_buffers:
+                block.recording.with_buffers[id(module)] = module
 
     return construct
 
@@ -142,12 +98,13 @@ def _deferring(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
 
     def new(*args: Any, **kwargs: Any) -> torch.Tensor:
         parameter = original(*args, **kwargs)
-        if (block := _BLOCKS.current) and block.recording and block.recording.defers():
+        if (block := BLOCKS.current) and defers():
             with internals.unrecorded():
+                internals.restore_class(parameter)
                 if internals.is_dtensor(parameter):
-                    entries.watch(parameter)
-                elif cells.has_storage(parameter) and parameter.numel():
-                    block.recording.tracker.defer(parameter).parameter = True
+                    records.watch(parameter)
+                elif storages.has_storage(parameter) and parameter.numel():
+                    block.recording.add_parameter(parameter)
         return parameter
 
     return new
@@ -155,35 +112,28 @@ def _deferring(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
 
 @contextmanager
 def _patches() -> Iterator[None]:
-    module = nn.Module
-    with (
-        patched(nn.Parameter, "__new__", staticmethod(_deferring(nn.Parameter.__new__))),
-        patched(module, "__init__", _constructing(module.__init__)),
-        patched(module, "__setstate__", _constructing(module.__setstate__)),
-        patched(module, "register_parameter", _registering(module.register_parameter, "parameter")),
-        patched(module, "register_buffer", _registering(module.register_buffer, "buffer")),
-    ):
-        yield
-
-
-_BLOCKS: Blocks[_Block] = Blocks(_patches)
-
-
-@contextmanager
-def init_on_device(device: torch.device, include_buffers: bool) -> Iterator[None]:
-    outer, context = _BLOCKS.current, internals.device_context()
-    recording = outer.recording if outer else None
+    module, imported = nn.Module, len(sys.modules)
+    replacements = {
+        "__init__": _constructing(module.__init__),
+        "__setstate__": _constructing(module.__setstate__),
+        "register_parameter": _registering(module.register_parameter, "parameter"),
+        "register_buffer": _registering(module.register_buffer, "buffer"),
+    }
     with ExitStack() as stack:
-        if device == META and recording is None:
-            recording = _Recording()
-            stack.enter_context(recording.running())
-        elif device != META and context is not None and context.device == META:
-            stack.enter_context(CPU)
-        stack.enter_context(_BLOCKS.enter(_Block(device, include_buffers, context, recording)))
+        stack.callback(_take_back, replacements.values(), imported)
+        new = staticmethod(_deferring(nn.Parameter.__new__))
+        stack.enter_context(patched(nn.Parameter, "__new__", new))
+        for name, replacement in replacements.items():
+            stack.enter_context(patched(module, name, replacement))
         yield
 
 
-def close_books() -> None:
-    """For a model that is filled or looked at while its block is still open."""
-    if (block := _BLOCKS.current) and block.recording:
-        block.recording.close_books()
+def _take_back(replacements: Iterable[Any], imported: int) -> None:
+    """Code that was imported meanwhile may have kept a patch, as PyTorch's compiler does."""
+    originals = {id(each): each.__wrapped__ for each in replacements}
+    for module in list(sys.modules.values())[imported:]:
+        namespace = vars(module) if type(module) is ModuleType else {}
+        namespace.update({n: originals[id(v)] for n, v in namespace.items() if id(v) in originals})
+
+
+_PATCHES = SharedPatches(_patches)

@@ -11,70 +11,87 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hyperinit.platforms.torch import cells, internals
+from hyperinit.platforms.torch import internals, storages
 from hyperinit.platforms.torch.arrays import CPU, META
 from hyperinit.platforms.torch.calls import swapped
-from hyperinit.platforms.torch.conditions import is_guard
 from hyperinit.platforms.torch.initializers import skipped_recipe
-from hyperinit.platforms.torch.tracker import Tracker
+from hyperinit.platforms.torch.innermost import BLOCKS
+from hyperinit.platforms.torch.recording import TorchRecording
+from hyperinit.recording.conditions import is_guard
 
 
 class Functions(TorchFunctionMode):
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, recording: TorchRecording) -> None:
         super().__init__()
-        self.tracker = tracker
-        self._calling = False
-        self._device_context: TorchFunctionMode | None = None
-
-    def device_context(self) -> TorchFunctionMode | None:
-        """The ``with torch.device(...)`` in force, which leaves the stack during a call."""
-        return self._device_context if self._calling else internals.device_context()
+        self.recording = recording
 
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        self._calling, self._device_context = True, internals.device_context(sys._getframe(1))
+        kwargs = kwargs or {}
+        if BLOCKS.current is None:
+            return func(*args, **kwargs)
+        # A `with torch.device(...)` leaves the stack of modes while it calls us.
+        self.recording.call_context = (internals.device_context(sys._getframe(1)),)
         try:
             if handler := _HANDLERS.get(func):
-                return handler(self.tracker, func, *args, **(kwargs or {}))
-            return func(*args, **(kwargs or {}))
+                return handler(self.recording, func, *args, **kwargs)
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            is_pure = not getattr(func, "__name__", "_").endswith("_") and "out" not in kwargs
+            if not (is_pure and "same device" in str(error)):
+                raise
+            return _on_stand_ins(self.recording, func, args, kwargs)
         finally:
-            self._calling = False
+            self.recording.call_context = None
 
 
-def _computed(tracker: Tracker, tensor: Tensor) -> Tensor:
+def _on_stand_ins(recording: TorchRecording, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Some functions compare the devices of their arguments, and of tensors that they make."""
+
+    def on_meta(tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_meta else recording.host.stand_in(tensor)
+
     with internals.unrecorded():
-        cell = tracker.pending(tensor)
-        return cells.compute(tensor, cell) if cell else tensor
+        args, kwargs = internals.tree_map_only(Tensor, on_meta, (args, kwargs))
+    return func(*args, **kwargs)
 
 
-def _read_value(tracker: Tracker, func: Any, tensor: Tensor, /) -> Any:
-    return func(_computed(tracker, tensor))
+def _computed(recording: TorchRecording, tensor: Tensor) -> Tensor:
+    with internals.unrecorded():
+        storage = recording.pending(tensor)
+        return storages.compute(tensor, storage) if storage else tensor
 
 
-def _format(tracker: Tracker, func: Any, tensor: Tensor, spec: str, /) -> Any:
-    return func(_computed(tracker, tensor) if spec else tensor, spec)
+def _read_value(recording: TorchRecording, func: Any, tensor: Tensor, /) -> Any:
+    return func(_computed(recording, tensor))
 
 
-def _use_storage(tracker: Tracker, func: Any, tensor: Tensor, /) -> Any:
+def _format(recording: TorchRecording, func: Any, tensor: Tensor, spec: str, /) -> Any:
+    return func(_computed(recording, tensor) if spec else tensor, spec)
+
+
+def _use_storage(recording: TorchRecording, func: Any, tensor: Tensor, /) -> Any:
     """A tensor that passes for real must be so for code that takes its address, or saves it."""
     with internals.unrecorded():
-        if (cell := tracker.pending(tensor)) and cell.looks_real:
-            tracker.realize(cell, tensor)
+        if (storage := recording.pending(tensor)) and storage.looks_real:
+            storages.make_real(storage, tensor)
     return func(tensor)
 
 
-def _use_memory(tracker: Tracker, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def _use_memory(
+    recording: TorchRecording, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
     with internals.unrecorded():
-        cell = tracker.pending(tensor)
-        real = cells.lend(tensor, cell) if cell else tensor
+        storage = recording.pending(tensor)
+        real = storages.lend(tensor, storage) if storage else tensor
         if not internals.is_wrapper(real):
-            result = func(real, *swapped(args, lambda each: _computed(tracker, each)), **kwargs)
+            result = func(real, *swapped(args, lambda each: _computed(recording, each)), **kwargs)
             return tensor if result is real else result
     return func(tensor, *args, **kwargs)
 
 
-def _from_data(tracker: Tracker, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _from_data(recording: TorchRecording, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Data that is sent to the meta device would be dropped, so it stays on the host."""
     template = args[0] if func is Tensor.new_tensor else None
     device = kwargs.get("device")
@@ -84,27 +101,27 @@ def _from_data(tracker: Tracker, func: Any, /, *args: Any, **kwargs: Any) -> Any
     if torch.device(device).type == "meta":
         kwargs["device"] = CPU
     if func in (torch.as_tensor, torch.asarray) and args and isinstance(args[0], Tensor):
-        return _convert(tracker, func, *args, **kwargs)
+        return _convert(recording, func, *args, **kwargs)
     try:
         return func(*args, **kwargs)
     except (RuntimeError, ValueError):  # The data may be a list that holds deferred tensors.
-        listed = internals.tree_map_only(Tensor, lambda each: _computed(tracker, each), args[-1:])
+        listed = internals.tree_map_only(Tensor, lambda each: _computed(recording, each), args[-1:])
         return func(*args[:-1], *listed, **kwargs)
 
 
-def _new(tracker: Tracker, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def _new(recording: TorchRecording, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and type(args[0]) in (list, tuple, np.ndarray):
-        return _from_data(tracker, Tensor.new_tensor, tensor, *args, **kwargs)
+        return _from_data(recording, Tensor.new_tensor, tensor, *args, **kwargs)
     return func(tensor, *args, **kwargs)
 
 
-def _index(tracker: Tracker, func: Any, tensor: Tensor, index: Any, /, *value: Any) -> Any:
+def _index(recording: TorchRecording, func: Any, tensor: Tensor, index: Any, /, *value: Any) -> Any:
     """PyTorch would make a meta tensor of a list of indices."""
 
     def as_index(part: Any) -> Any:
         if not isinstance(part, list | tuple | range | np.ndarray):
             return part
-        indices = _from_data(tracker, torch.tensor, part, device=CPU)
+        indices = _from_data(recording, torch.tensor, part, device=CPU)
         return indices if indices.numel() else indices.long()
 
     if tensor.is_meta:
@@ -116,74 +133,82 @@ def _index(tracker: Tracker, func: Any, tensor: Tensor, index: Any, /, *value: A
     return func(tensor, index, *value)
 
 
-def _convert(tracker: Tracker, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def _convert(
+    recording: TorchRecording, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
     """A move to the device where a tensor would have been is no copy: writes must reach it."""
     result = func(tensor, *args, **kwargs)
     if result is tensor or kwargs.get("copy") or sum(a is True for a in args) > 1:
         return result
     with internals.unrecorded():
-        before, after = tracker.cell(tensor), tracker.cell(result)
+        before, after = recording.storage_of(tensor), recording.storage_of(result)
         same = result.dtype == tensor.dtype
         same &= "memory_format" not in kwargs or result.stride() == tensor.stride()
     return tensor if same and before and after and before.home == after.home else result
 
 
-def _type(tracker: Tracker, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def _type(
+    recording: TorchRecording, func: Any, tensor: Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
     """PyTorch does not accept the name that it gives to the type of a meta tensor."""
     if args or kwargs:
-        return _convert(tracker, func, tensor, *args, **kwargs)
+        return _convert(recording, func, tensor, *args, **kwargs)
     with internals.unrecorded():
-        cell = tracker.pending(tensor)
-        return func(torch.empty(0, dtype=tensor.dtype, device=cell.home) if cell else tensor)
+        storage = recording.pending(tensor)
+        return func(torch.empty(0, dtype=tensor.dtype, device=storage.home) if storage else tensor)
 
 
-def _set_data(tracker: Tracker, func: Any, tensor: Tensor, data: Any, /) -> None:
+def _set_data(recording: TorchRecording, func: Any, tensor: Tensor, data: Any, /) -> None:
     with internals.unrecorded():
-        if isinstance(data, Tensor) and cells.has_storage(tensor) and cells.has_storage(data):
-            if data.is_meta and not tensor.is_meta and (tracker.cell(tensor) or not tensor.numel()):
+        if isinstance(data, Tensor) and storages.has_storage(tensor) and storages.has_storage(data):
+            if (
+                data.is_meta
+                and not tensor.is_meta
+                and (recording.storage_of(tensor) or not tensor.numel())
+            ):
                 internals.become(tensor, torch.empty(0, dtype=tensor.dtype, device=META))
-            data = tracker.to_share(tensor, data)
+            data = recording.to_share(tensor, data)
     func(tensor, data)
     with internals.unrecorded():
-        tracker.follow(tensor)
+        recording.follow(tensor)
 
 
-def _get_data(tracker: Tracker, func: Any, tensor: Tensor, /, *args: Any) -> Any:
+def _get_data(recording: TorchRecording, func: Any, tensor: Tensor, /, *args: Any) -> Any:
     result = func(tensor, *args)
     with internals.unrecorded():
-        return tracker.follow(result)
+        return recording.follow(result)
 
 
-def _device(tracker: Tracker, func: Any, tensor: Tensor, /) -> Any:
+def _device(recording: TorchRecording, func: Any, tensor: Tensor, /) -> Any:
     with internals.unrecorded():
-        cell = tracker.pending(tensor)
-        if cell and (cell.looks_real or is_guard()):
-            return func(torch.empty(0, device=cell.home))
+        storage = recording.pending(tensor)
+        if storage and (storage.looks_real or is_guard("torch", torch.nn.Module)):
+            return func(torch.empty(0, device=storage.home))
         return func(tensor)
 
 
-def _is_meta(tracker: Tracker, func: Any, tensor: Tensor, /) -> Any:
+def _is_meta(recording: TorchRecording, func: Any, tensor: Tensor, /) -> Any:
     with internals.unrecorded():
         if skipped := skipped_recipe(tensor):
-            (recipe, own_generator), whole = skipped, tracker.whole(tensor)
+            (recipe, own_generator), whole = skipped, recording.whole(tensor)
             target = tensor if whole is None else whole
-            if own_generator and not tracker.is_parameter(target):
+            if own_generator and not recording.is_parameter(target):
                 return False  # The initialiser runs, and its draws have that generator's values.
-            if tracker.deferrable(target):
-                tracker.write(target, recipe)
+            if recording.deferrable(target):
+                recording.write(target, recipe)
                 return True
-    return _device(tracker, func, tensor)
+    return _device(recording, func, tensor)
 
 
-def _deepcopy(tracker: Tracker, func: Any, tensor: Tensor, memo: dict[int, Any], /) -> Any:
+def _deepcopy(recording: TorchRecording, func: Any, tensor: Tensor, memo: dict[int, Any], /) -> Any:
     """PyTorch copies a real tensor through its storage."""
     with internals.unrecorded():
-        if cell := tracker.pending(tensor):
-            cells.make_meta(cell, tensor)
+        if storage := recording.pending(tensor):
+            storages.make_meta(storage, tensor)
         elif not internals.is_wrapper(tensor):
             result = func(tensor, memo)
-            if tracker.cell(tensor):
-                tracker.add_real(result, [tensor])
+            if recording.storage_of(tensor):
+                recording.add_real(result, [tensor])
             return result
     return func(tensor, memo)
 

@@ -18,10 +18,16 @@ from torch.utils._device import DeviceContext
 tree_map_only = _pytree.tree_map_only
 without_dispatch_modes = _python_dispatch._disable_current_modes
 without_torch_functions = torch._C.DisableTorchFunction
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_autocast = torch._C._DisableAutocast
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 CONVERTER = "_apply"  # the method of Module through which to(), half() and to_empty() all go
+STATE_LOADER = "_load_from_state_dict"
+TABLES = ("_parameters", "_buffers", "_modules")
+DCP_ALLOCATORS = ("dtensor_func", "tensor_func")  # They replace a state's meta tensors by new ones.
+PLAIN_CLASS = "_hyperinit_plain_class"  # on the class of a guarded tensor
+MEANT_CLASS = "_hyperinit_meant_class"  # on a guarded tensor that `Parameter` has returned
 
 
 class unrecorded:
@@ -70,6 +76,17 @@ def device_context(caller: FrameType | None = None) -> TorchFunctionMode | None:
     return found
 
 
+def caller(names: str | tuple[str, ...], package: str, depth: int = 1) -> FrameType | None:
+    """The frame of a package's named function, if that has called the function that asks."""
+    frame: FrameType | None = sys._getframe(2)
+    wanted = (names,) if isinstance(names, str) else names
+    while frame and depth:
+        if frame.f_code.co_name in wanted and frame.f_globals["__name__"].startswith(package):
+            return frame
+        frame, depth = frame.f_back, depth - 1
+    return None
+
+
 def composite(operator: Any) -> Callable[..., Any] | None:
     """The implementation of an operator that is only made of others."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -98,7 +115,9 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
 
 def own_children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     children = vars(module).get("_modules", {})
-    return {name: child for name, child in children.items() if child is not None}
+    # Lightning's wrapper holds its model twice.
+    twice = "_original_module" if "_forward_module" in children else None
+    return {name: child for name, child in children.items() if child is not None and name != twice}
 
 
 def is_persistent(module: torch.nn.Module, name: str) -> bool:
@@ -112,17 +131,36 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
-    """Give ``tensor`` the memory of a fresh ``other``. Its class, attributes and hooks stay.
+    """Give ``tensor`` the memory of a fresh ``other``. Its attributes and hooks stay.
 
     ``torch.utils.swap_tensors`` drops those, and refuses while a view or weak reference lives.
     """
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     other.requires_grad_(tensor.requires_grad and tensor.is_leaf)
     torch._C._swap_tensor_impl(tensor, other)
+    restore_class(tensor)
     if hooks[0] is not None:
         tensor._backward_hooks = hooks[0]
     if hooks[1] is not None:
         tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+def plain_class(tensor: torch.Tensor) -> type:
+    """The class that a tensor had before it was guarded."""
+    plain: type = getattr(type(tensor), PLAIN_CLASS, type(tensor))
+    return plain
+
+
+def restore_class(tensor: torch.Tensor) -> None:
+    if hasattr(type(tensor), PLAIN_CLASS):
+        tensor.__class__ = vars(tensor).pop(MEANT_CLASS, None) or plain_class(tensor)
+        if issubclass(type(tensor), torch.nn.Parameter):
+            vars(tensor).pop("_is_param", None)
+
+
+def may_be_subclassed(kind: Any) -> bool:
+    """Other classes pass themselves on to the results of operators."""
+    return kind is torch.Tensor or kind.__torch_function__ is torch._C._disabled_torch_function_impl
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -144,7 +182,7 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
 def become_dtensor(tensor: torch.Tensor, local: torch.Tensor) -> None:
     """Give a DTensor a new local tensor, of any dtype and on any device."""
     spec = tensor._spec
-    if local.dtype != tensor.dtype:
+    if local.dtype != spec.tensor_meta.dtype:
         spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
     fresh = sys.modules["torch.distributed.tensor._api"].DTensor(local, spec, requires_grad=False)
     tensor._local_tensor, tensor._spec = local, spec
@@ -160,14 +198,15 @@ def split_factor(placement: object) -> int | None:
     return 1 if isinstance(placement, Shard) else None
 
 
+def is_offloaded(module: torch.nn.Module) -> bool:
+    """Whether accelerate keeps a module's tensors elsewhere, and meta tensors in their place."""
+    hook = vars(module).get("_hf_hook")
+    return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
+
+
 def is_faking() -> bool:
     """Whether PyTorch is working out shapes on fake tensors, as DTensor and the compiler do."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-
-
-def is_recording() -> bool:
-    modes = _python_dispatch._get_current_dispatch_mode_stack()
-    return any(isinstance(mode, DispatchMode) for mode in modes)
 
 
 NORMS = {
@@ -176,4 +215,6 @@ NORMS = {
 }
 
 # The children that wrappers hold their modules under, whatever the wrapper's class.
-WRAPPED_CHILDREN = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+WRAPPED_CHILDREN = {
+    "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module",
+}  # fmt: skip

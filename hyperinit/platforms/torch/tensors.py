@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import nn
 
-from hyperinit.platforms.torch import allocated, cells, internals
-from hyperinit.platforms.torch.aliases import share_memory
-from hyperinit.platforms.torch.entries import Entry, entry_of, recipe_of
+from hyperinit.core.dtypes import Array
+from hyperinit.core.errors import warn
+from hyperinit.core.recipes.strided import Geometry
+from hyperinit.platforms.torch import guards, internals, records, storages
+from hyperinit.platforms.torch.arrays import META, as_array, torch_dtype
+from hyperinit.platforms.torch.host import HOST
+from hyperinit.platforms.torch.layer_records import close_records, open_records, records_of
 from hyperinit.platforms.torch.layouts import spec_of
-from hyperinit.platforms.torch.ledger import close_ledger, ledger_of
-from hyperinit.platforms.torch.modules import Place, Slot, places, slots
-from hyperinit.plugins import Recipe, TensorInfo, Unknown, UsageError
+from hyperinit.platforms.torch.records import TorchRecord, recipe_of, record_of
+from hyperinit.plugins import Recipe, TensorInfo, UsageError
+from hyperinit.recording import ownership
+from hyperinit.recording.aliases import Alias, share_memory
+from hyperinit.recording.members import Member, walk
 
 _LAYERS = {
     nn.Linear: "linear",
@@ -39,34 +46,53 @@ def reshard(model: nn.Module) -> None:
 
 
 def describe(model: nn.Module) -> Iterator[TensorInfo]:
-    found = [(place, slot) for place in places(model) for slot in slots(place.module)]
-    registered = {id(slot.tensor) for _, slot in found if slot.kind != "attribute"}
-    for place, slot in found:
-        tensor = slot.tensor
-        if slot.kind == "attribute" and (id(tensor) in registered or not cells.cell_of(tensor)):
+    members = walk(HOST, model)[1]
+    registered = {id(member.tensor) for member in members if member.kind != "attribute"}
+    _warn_of_optimizer_state(registered)
+    for member in members:
+        tensor = member.tensor
+        is_loose = member.kind == "attribute"
+        if is_loose and (id(tensor) in registered or not storages.storage_of(tensor)):
             continue
         if not (internals.is_dtensor(tensor) and tensor.device_mesh.get_coordinate() is None):
-            yield _info(place, slot)
+            yield _info(member)
 
 
-def _info(place: Place, slot: Slot) -> TensorInfo:
-    module, tensor, name = place.module, slot.tensor, place.prefix + slot.name
+def _warn_of_optimizer_state(parameters: Collection[int]) -> None:
+    for optimizer in list(guards.optimizers):
+        states = (state for key, state in optimizer.state.items() if id(key) in parameters)
+        if any(getattr(each, "is_meta", False) for state in states for each in state.values()):
+            guards.optimizers.discard(optimizer)
+            warn(
+                f"{type(optimizer).__name__} made its state while the model was deferred, so that "
+                "state has no values and its first step will fail. Make the optimizer after "
+                "materialize or load."
+            )
+
+
+def _info(member: Member) -> TensorInfo:
+    (module, prefix, raw_prefix), leaf, tensor = member.place, member.leaf, member.tensor
     layer = next((_LAYERS[kind] for kind in type(module).__mro__ if kind in _LAYERS), None)
-    entry = _entry(module, slot)
+    record = _record(member)
     info = TensorInfo(
-        name=name,
+        name=member.name,
         tensor=tensor,
-        spec=spec_of(tensor, name),
-        kind=slot.kind,
-        persistent=internals.is_persistent(module, slot.name),
-        role=layer and f"{layer}.{_PARTS.get(slot.name, slot.name)}",
-        aliases=[place.raw_prefix + slot.name] if place.raw_prefix != place.prefix else (),
+        spec=spec_of(tensor, member.name),
+        kind=member.kind,
+        persistent=member.registered and internals.is_persistent(module, leaf),
+        role=layer and f"{layer}.{_PARTS.get(leaf, leaf)}",
+        aliases=[raw_prefix + leaf] if raw_prefix != prefix else (),
+        origin=record.origin if record else None,
+        holder=(module, leaf, record),
     )
-    info.holder, info.origin = (module, slot.name, entry), entry.origin if entry else None
-    if tensor.is_meta:
-        info.recipe = recipe_of(entry.whole if entry else tensor)
-    else:
-        info.device, info.recipe = str(tensor.device), _garbage(tensor)
+    if not tensor.is_meta:
+        info.device = str(tensor.device)
+        if record and record.mark:
+            untouched = open_records(module).is_untouched(leaf, tensor)
+            info.recipe = record.recipe if untouched else None
+            info._allocated = "untouched" if untouched else "written"
+    elif not internals.is_offloaded(module):
+        info.recipe = recipe_of(record.whole if record else tensor)
     if info.spec.mesh:
         info.rank = tensor.device_mesh.get_rank()
         info.device = info.device or tensor.device_mesh.device_type
@@ -74,19 +100,13 @@ def _info(place: Place, slot: Slot) -> TensorInfo:
     return info
 
 
-def _entry(module: nn.Module, slot: Slot) -> Entry | None:
-    ledger = ledger_of(module)
-    if not slot.tensor.is_meta:  # An interrupted call has filled it, and it may own a shared draw.
-        return ledger.entries.get(slot.name) if ledger else None
-    if ledger:
-        return ledger.hold(slot.name, slot.tensor)
-    return entry_of(slot.tensor) if cells.has_storage(slot.tensor) else None
-
-
-def _garbage(tensor: torch.Tensor) -> Recipe | None:
-    if allocated.is_untouched(tensor):
-        return Unknown(tensor.shape, tensor.dtype, allocated.NEVER_WRITTEN)
-    return None
+def _record(member: Member) -> TorchRecord | None:
+    held, tensor = records_of(member.layer), member.tensor
+    if not tensor.is_meta:  # An interrupted call has filled it, and it may own a shared draw.
+        return held.records.get(member.leaf) if held else None
+    if held:
+        return held.hold(member.leaf, tensor)
+    return record_of(tensor) if storages.has_storage(tensor) else None
 
 
 def _check_local_shape(info: TensorInfo, rank: int) -> None:
@@ -103,28 +123,74 @@ def install(info: TensorInfo, values: torch.Tensor) -> None:
     if internals.is_dtensor(tensor):
         internals.become_dtensor(tensor, values)
         return
-    if not cells.has_storage(tensor):
+    if not storages.has_storage(tensor):
         raise UsageError(
             f"Tensor {info.name!r} is a {type(tensor).__name__} with no plain storage, so it "
             "cannot be filled. Convert the model after materialize or load."
         )
-    module, name, entry = info.holder
-    if entry and tensor.is_meta:
-        entry.memory = tensor.untyped_storage(), cells.geometry_of(tensor)
-    internals.become(tensor, cells.with_strides(values, tensor))
+    module, name, record = info.holder
+    if record and tensor.is_meta:
+        record.was_in = tensor.untyped_storage(), storages.geometry_of(tensor)
+    internals.become(tensor, storages.with_strides(values, tensor))
     if isinstance(module, torch.jit.ScriptModule):  # It holds the tensor in C++, not its object.
         setattr(module, name, tensor)
 
 
+def set_recipe(info: TensorInfo, recipe: Recipe) -> None:
+    """Give a deferred tensor, or a real buffer, another recipe and that one's dtype."""
+    (module, name, record), tensor = info.holder, info.tensor
+    if record is None or not (record.mark or internals.is_dtensor(tensor)):
+        record = open_records(module).hold(name, tensor)
+    whole, dtype = record.whole, torch_dtype(recipe.dtype)
+    storage = storages.storage_of(whole)
+    if storage and whole.is_meta and whole.dtype == dtype:
+        records.notice_missed_writes(whole)
+        storage.lent = None
+        storages.write(whole, storage, recipe)
+    else:
+        internals.become(whole, torch.empty_like(whole, dtype=dtype, device=META))
+        records.give(whole, recipe).records.append(weakref.ref(record))
+        record.version = internals.version_of(whole)
+        guards.guard(whole)
+    if internals.is_dtensor(tensor) and tensor.is_meta and tensor.dtype != dtype:
+        local = torch.empty_like(internals.local_tensor(tensor), dtype=dtype)
+        internals.become_dtensor(tensor, local)
+        records.link(guards.guard(tensor), whole)
+
+
 def finish(model: nn.Module) -> None:
     """Leave no trace in a model that is whole, and let views share their memory again."""
-    kept = [(place, ledger) for place in places(model) if (ledger := ledger_of(place.module))]
-    if any(slot.tensor.is_meta for place, _ in kept for slot in slots(place.module, loose=False)):
-        return
-    share_memory(
-        (prefix + name, entry, internals.is_persistent(module, name))
-        for (module, prefix, _), ledger in kept
-        for name, entry in ledger.entries.items()
+    places, members = walk(HOST, model)
+    kept = [(place, held) for place in places if (held := records_of(place.layer))]
+    for member in members:
+        waits = member.tensor.is_meta and not internals.is_offloaded(member.layer)
+        if waits and member.kind != "attribute" and records_of(member.layer):
+            return
+    aliases = (
+        Alias(prefix + name, record.whole, *record.was_in, internals.is_persistent(module, name))
+        for (module, prefix, _), held in kept
+        for name, record in held.records.items()
+        if record.was_in
     )
-    for module in {id(place.module): place.module for place, _ in kept}.values():
-        close_ledger(module)
+    with torch.no_grad():
+        share_memory(_Memory(), aliases)
+    for place in places:
+        close_records(place.layer)
+        ownership.release(HOST, place.layer)
+
+
+class _Memory:
+    def view(self, base: torch.Tensor, geometry: Geometry) -> torch.Tensor | None:
+        shape, strides, offset = geometry
+        if not base.is_contiguous():
+            return None
+        return base.data.as_strided(shape, strides, base.storage_offset() + offset)
+
+    def values(self, tensor: torch.Tensor) -> Array:
+        return as_array(tensor)
+
+    def assign(self, tensor: torch.Tensor, source: torch.Tensor) -> None:
+        tensor.data.copy_(source)
+
+    def rebind(self, tensor: torch.Tensor, view: torch.Tensor) -> None:
+        tensor.data = view

@@ -46,7 +46,7 @@ def portable_recipe(call: Call, result: torch.Tensor, read: Read) -> Recipe | No
     """The recipe of a call's one result, whose shape and dtype ``result`` has."""
     name, shape, dtype = call.op.name, tuple(result.shape), result.dtype
     if name in _EMPTY:
-        return Unwritten(shape, dtype)
+        return Unwritten(shape, dtype) if result.numel() else Constant(shape, dtype, 0)
     if name in _ZEROS or name in _ONES:
         return Constant(shape, dtype, name in _ONES)
     if argument := _FILLS.get(name) or _COPIES.get(name):

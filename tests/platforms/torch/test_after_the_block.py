@@ -104,7 +104,10 @@ def test_views_of_loaded_weights_follow_them():
 def test_views_that_are_loaded_with_different_values_part():
     with init_empty_weights(backend="torch"):
         model = nn.ParameterList(map(nn.Parameter, [torch.randn(4)] * 2))
-    with pytest.warns(HyperinitWarning, match="no longer share"):
+    with (
+        pytest.warns(HyperinitWarning, match="computed or copied from"),
+        pytest.warns(HyperinitWarning, match="no longer share"),
+    ):
         load(model, {"1": torch.ones(4)}, missing="init", seed=0)
     assert_equal(model[1], torch.ones(4))
 
@@ -156,7 +159,10 @@ def test_parameters_that_share_memory_still_do():
         (lambda m: m[2].apply(lambda it: nn.init.orthogonal_(it.weight.data)), "written outside"),
         (lambda m: setattr(m[2].weight, "data", m[2].weight.data * 2), "no recipe"),
         (lambda m: setattr(m[2], "weight", nn.Parameter(m[2].weight * 2)), "no recipe"),
-        (lambda m: m[2].to_empty(device="cpu").bias.data.zero_(), "allocated by to_empty"),
+        (lambda m: m[2].weight.data.normal_(std=1e-3), "written outside a block"),
+        (lambda m: nn.init.trunc_normal_(m[2].weight), "written outside a block"),
+        (lambda m: nn.init.trunc_normal_(m[2].weight.data[:2]), "written outside a block"),
+        (lambda m: setattr(m[2].weight, "data", m[2].weight.double().mul_(2)), "written outside"),
     ],
 )
 @pytest.mark.parametrize(
@@ -206,13 +212,119 @@ def test_a_layer_may_use_the_name_apply_for_something_else():
     assert [layer.apply for layer in materialize(model, seed=0)] == [torch.relu, torch.tanh, max]
 
 
-def test_to_empty_destroys_real_buffers_too():
+def with_a_table_and_a_tie():
     with init_empty_weights(backend="torch"):
-        model = nn.Linear(2, 2)
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
         model.register_buffer("rotary", torch.arange(4.0))
-    model.to_empty(device="cpu").reset_parameters()
-    with pytest.raises(HyperinitError, match="Tensor 'rotary' was allocated by to_empty"):
-        materialize(model)
+        tie(model)
+    return model
+
+
+@pytest.mark.parametrize("then", [lambda m: m, nn.Module.double, copy.deepcopy])
+def test_recipes_ties_and_real_buffers_survive_to_empty(then):
+    model = then(with_a_table_and_a_tie().to_empty(device="cpu"))
+    addresses = [each.data_ptr() for each in model.parameters()]
+    assert_equal(filled(model), filled(then(with_a_table_and_a_tie())))
+    assert model[2].weight is model[0].weight
+    assert [each.data_ptr() for each in model.parameters()] == addresses
+
+
+@pytest.mark.parametrize("write", [nn.init.ones_, lambda weight: weight.data.fill_(1)])
+@pytest.mark.parametrize("then", [lambda m: m, nn.Module.double, copy.deepcopy])
+def test_what_was_written_after_to_empty_is_left_alone(write, then):
+    model = network().to_empty(device="cpu")
+    write(model[0].weight)
+    with pytest.warns(HyperinitWarning, match="'0.weight'.* after to_empty"):
+        ours = filled(then(model))
+    assert ours["0.weight"].unique().tolist() == [1]
+    assert_equal(ours["2.weight"].float(), filled(network())["2.weight"])
+
+
+def test_a_cast_through_data_keeps_the_recipe():
+    model = network().bfloat16()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(torch.float32)
+    assert_equal(filled(model)["0.weight"], filled(network())["0.weight"])
+    model = network()
+    model[0].weight.data = model[0].weight.data.double()
+    model[0].weight.data.zero_()
+    with pytest.raises(HyperinitError, match="written outside a block"):
+        filled(model)
+
+
+@pytest.mark.parametrize("take", [lambda weight: weight, lambda weight: weight.data])
+def test_a_new_parameter_on_a_deferred_one_has_its_class_and_recipe(take):
+    class Special(nn.Parameter):
+        pass
+
+    model = network()
+    assert type(model[0].weight) in (nn.Parameter, torch.Tensor)
+    model[0].weight = Special(take(model[0].weight))
+    assert_equal(filled(model), filled(network()))
+    assert (type(model[0].weight), vars(model[0].weight)) == (Special, {})
+
+
+def test_a_write_to_a_model_built_in_inference_mode_is_noticed():
+    with torch.inference_mode():
+        model = network()
+        nn.init.zeros_(model[0].weight)
+    with pytest.raises(HyperinitError, match="written outside a block"):
+        filled(model)
+
+
+def test_assigning_one_name_of_a_tie_is_refused():
+    model = with_a_table_and_a_tie()
+    model.load_state_dict({"0.weight": torch.ones(4, 4)}, assign=True, strict=False)
+    with pytest.raises(HyperinitError, match=r"'2\.weight' was tied"):
+        filled(model)
+    tie(model)
+    assert filled(model)["2.weight"].unique().tolist() == [1]
+
+
+@pytest.mark.filterwarnings("ignore:.*will be deprecated")
+def test_loading_into_a_deferred_state_dict_points_to_load(tmp_path):
+    from torch.distributed import checkpoint
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    checkpoint.save(filled(network()), checkpoint_id=tmp_path, no_dist=True)
+    model = network()
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        checkpoint.load(model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    finally:
+        torch.distributed.destroy_process_group()
+    with pytest.raises(HyperinitError, match=r"Use hyperinit\.load"):
+        filled(model)
+    load(model, tmp_path)
+    assert_equal(model.state_dict(), filled(network()))
+
+
+def test_optimizer_state_from_before_the_fill_is_named():
+    model = network()
+    optimizer = torch.optim.Adagrad(model.parameters())
+    with pytest.warns(HyperinitWarning, match="Adagrad made its state while the model was"):
+        filled(model)
+    assert optimizer.state
+
+
+def test_an_average_has_the_names_of_its_model():
+    average = torch.optim.swa_utils.AveragedModel(network(), device=None)
+    assert_equal(materialize(average, seed=0).module.state_dict(), filled(network()))
+
+
+def test_a_deferred_tensor_that_no_layer_holds_cannot_meet_a_real_one():
+    with init_empty_weights(backend="torch"):
+        table = torch.randn(4, 4)
+    with pytest.raises(HyperinitError, match="no layer holds it"):
+        nn.functional.linear(torch.ones(4), table)
+    with init_empty_weights(backend="torch"):
+        model = nn.ParameterList([table])
+    assert materialize(model, seed=0)[0].std() > 0.3
+
+
+def test_a_deferred_model_can_be_exported():
+    program = torch.export.export(network().eval(), (torch.empty(2, 4, device="meta"),))
+    assert "linear" in str(program.graph)
 
 
 def test_pytorchs_own_meta_device_leaves_no_recipe():

@@ -35,6 +35,13 @@ class TestTorch(ConformanceSuite):
     def forward(self, layer, inputs):
         return layer(torch.from_numpy(inputs))
 
+    def assign(self, tensor, values):
+        with torch.no_grad():
+            tensor.copy_(torch.from_numpy(values))
+
+    def multiply(self, tensor, factor):
+        return tensor * factor
+
     def to_numpy(self, tensor):
         return tensor.detach().numpy()
 

@@ -25,7 +25,7 @@ from hyperinit import (
 )
 from hyperinit.core.recipes.kinds import is_portable
 from hyperinit.platforms.torch import recorder
-from hyperinit.platforms.torch.entries import recipe_of
+from hyperinit.platforms.torch.records import recipe_of
 
 
 class Holder(nn.Module):

@@ -1,0 +1,204 @@
+"""How deferred tensors behave outside a block, where PyTorch is not patched.
+
+A tensor's version tells of most writes. It misses those through ``.data``, and the initialisers
+that skip meta tensors. So until it is filled, a deferred tensor belongs to a subclass of its own
+class that notices these, and keeps the recipe through a cast.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperinit.platforms.torch import internals, records, storages
+from hyperinit.platforms.torch.calls import swapped, tensors_in
+from hyperinit.platforms.torch.initializers import is_being_skipped
+from hyperinit.platforms.torch.innermost import is_recording
+from hyperinit.plugins import RecipeError, cast
+
+_VIEWS = ("__getitem__", "chunk", "narrow", "split", "t", "transpose", "unbind", "view")
+_CASTS = ("bfloat16", "double", "float", "half", "to", "type")
+_GIVEN_TO_DCP = (
+    "was given to torch.distributed.checkpoint.load while it was deferred, which fills a copy and "
+    "leaves the model empty. Use hyperinit.load(model, checkpoint) instead."
+)
+
+# Those that were made for deferred parameters. The fill checks whether they have made state.
+optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+
+def guard(tensor: Tensor, *, stray: bool = False) -> Tensor:
+    """Guard a meta tensor. A ``stray`` one belongs to no layer, and so is never filled."""
+    plain = internals.plain_class(tensor)
+    if tensor.is_meta and internals.may_be_subclassed(plain):
+        tensor.__class__ = _guarded_class(plain, _Stray if stray else _Guard)
+    return tensor
+
+
+@contextmanager
+def _unguarded(tensor: Tensor) -> Iterator[None]:
+    guarded, tensor.__class__ = type(tensor), internals.plain_class(tensor)
+    try:
+        yield
+    finally:
+        tensor.__class__ = guarded
+
+
+def fix_for_accelerate(tensor: Tensor) -> None:
+    """accelerate's own block leaves random buffers real, and its dispatch counts on that."""
+    storage = storages.storage_of(tensor)
+    is_buffer = storage and storage.recipe and not (storage.parameter or storage.kept)
+    if storage and is_buffer and internals.caller("dispatch_model", "accelerate", depth=64):
+        storages.make_real(storage, tensor)
+
+
+def _plain(tensor: Tensor) -> Any:
+    guarded: Any = tensor
+    return super(_Guard, guarded)
+
+
+class _Guard:
+    __slots__ = ()
+
+    @property
+    def data(self: Any) -> Any:
+        # Unlike `data`, a detached tensor shares the version.
+        return _plain(self).data if is_recording() else guard(_plain(self).detach())
+
+    @data.setter
+    def data(self: Any, value: Any) -> None:
+        if not is_recording() and isinstance(value, Tensor):
+            _hand_over(self, value)
+        with _unguarded(self):
+            self.data = value
+
+    @property
+    def is_meta(self: Any) -> Any:
+        if not is_recording() and is_being_skipped():
+            torch.autograd.graph.increment_version(self)
+        return _plain(self).is_meta
+
+    @property
+    def is_leaf(self: Any) -> Any:
+        if frame := internals.caller("add_param_group", "torch.optim"):
+            optimizers.add(frame.f_locals["self"])
+        return _plain(self).is_leaf
+
+    @property
+    def device(self: Any) -> Any:
+        plain = _plain(self)
+        if internals.caller(internals.DCP_ALLOCATORS, "torch.distributed.checkpoint"):
+            whole = records.whole_of(self)
+            records.spoil(self if whole is None else whole, _GIVEN_TO_DCP)
+        elif internals.caller("set_module_tensor_to_device", "accelerate"):
+            fix_for_accelerate(self)
+        return plain.device
+
+    def detach(self: Any) -> Any:
+        alias = _plain(self).detach()
+        if frame := internals.caller("__new__", "torch.nn.parameter"):
+            # It wants our very class back, and then takes the result for the parameter.
+            alias.__class__ = type(self)
+            if not internals.is_dtensor(self):
+                vars(alias)[internals.MEANT_CLASS] = frame.f_locals["cls"]
+            return alias
+        return alias if is_recording() else guard(alias)
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        with _unguarded(self):
+            return copy.deepcopy(self, memo)
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        with _unguarded(self):
+            return self.__reduce_ex__(protocol)
+
+    def __repr__(self: Any) -> str:
+        with _unguarded(self):
+            return repr(self)
+
+
+def _hand_over(tensor: Tensor, data: Tensor) -> None:
+    """Before ``tensor.data = data``: its record moves to the new storage."""
+    if internals.is_dtensor(tensor):
+        if not isinstance(data, _Guard):  # It is no cast of a deferred tensor.
+            torch.autograd.graph.increment_version(tensor)
+        return
+    old, new = storages.storage_of(tensor), storages.storage_of(data)
+    if old and new and old is not new:
+        records.notice_missed_writes(tensor)
+        records.notice_missed_writes(data)
+        new.parameter |= old.parameter
+        new.is_late_cast = False
+        new.records += (weakref.ref(each) for each in old.live_records() if each.whole is tensor)
+
+
+def _viewing(name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(_plain(self), name)(*args, **kwargs)
+        return result if is_recording() else swapped(result, guard)
+
+    return method
+
+
+def _casting(name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(_plain(self), name)(*args, **kwargs)
+        if result is self or is_recording() or not isinstance(result, Tensor):
+            return result
+        if result.is_meta and storages.has_storage(result) and not storages.storage_of(result):
+            records.give(result, cast(records.recipe_of(self), result.dtype)).is_late_cast = True
+        return guard(result)
+
+    return method
+
+
+for _names, _method in ((_VIEWS, _viewing), (_CASTS, _casting)):
+    for _name in _names:
+        setattr(_Guard, _name, _method(_name))
+
+
+class _Stray(_Guard):
+    """Some operators take a meta tensor beside a real one, and return garbage."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with internals.without_subclass_functions():
+            operands = tensors_in([*args, *(kwargs or {}).values()])
+            if not is_recording() and any(each.ndim and not each.is_meta for each in operands):
+                raise RecipeError(
+                    "This tensor was deferred in a block, and no layer holds it, so materialize "
+                    "does not fill it. Make it a buffer of a layer, or make it outside the block."
+                )
+            return func(*args, **(kwargs or {}))
+
+
+@functools.cache
+def _guarded_class(plain: type, mixin: type) -> type:
+    class LikePlain(type(plain)):  # type: ignore[misc]
+        """For code that compares a tensor's class with others, or makes another of it."""
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is plain
+
+        def __hash__(cls) -> int:
+            return hash(plain)
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return plain(*args, **kwargs)
+
+    namespace = {"__slots__": (), "__module__": plain.__module__, internals.PLAIN_CLASS: plain}
+    if mixin is _Guard:
+        namespace["__torch_function__"] = nn.Parameter.__torch_function__  # It is switched off.
+    guarded: type = LikePlain(plain.__name__, (mixin, plain), namespace)
+    return guarded

@@ -1,0 +1,195 @@
+"""The storages that one thread's block has met: which are deferred, and which may become so."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from hyperinit.platforms.torch import guards, internals, layer_records, modules, records, storages
+from hyperinit.platforms.torch.arrays import META
+from hyperinit.platforms.torch.calls import tensors_in
+from hyperinit.platforms.torch.host import HOST
+from hyperinit.platforms.torch.innermost import BLOCKS
+from hyperinit.platforms.torch.storages import TorchStorage
+from hyperinit.plugins import Recipe, RecipeError, Unknown
+from hyperinit.recording.blocks import Recording
+from hyperinit.recording.host import Kind
+
+
+class TorchRecording(Recording):
+    def __init__(self, *_: object) -> None:
+        super().__init__(HOST)
+        # During a call, the `with torch.device(...)` in force.
+        self.call_context: tuple[Any] | None = None
+        # The layers under construction, by id, whose block included buffers.
+        self.with_buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._sharded: list[tuple[torch.Tensor, records.TorchRecord]] = []
+
+    def defers(self) -> bool:
+        """False while an inner block, or an inner ``with torch.device``, asks for real tensors."""
+        block: Any = BLOCKS.current
+        if block is None or not block.defers:
+            return False
+        [context] = self.call_context or [internals.device_context()]
+        return context is None or context is block.device_context or context.device == META
+
+    def storage_of(self, tensor: torch.Tensor) -> TorchStorage | None:
+        """The storage of a deferred tensor, or of a real one that may yet be deferred."""
+        storage = storages.storage_of(tensor)
+        if storage is not None and storage.seen_in is self.stamp:
+            return storage
+        if storage is None and tensor.is_meta and storages.has_storage(tensor):
+            unknown = Unknown((storages.capacity(tensor),), tensor.dtype, records.NO_RECIPE)
+            storages.attach(tensor, storage := TorchStorage(unknown, derived=True))
+            records.watch(tensor)  # It may be the local tensor of a DTensor.
+        if storage is None or not self.may_defer(storage):
+            return None
+        # It may be from an earlier block, and have been written since that ended.
+        records.notice_missed_writes(tensor)
+        storage.seen_in, storage.is_late_cast = self.stamp, False
+        self.note_storage(storage)
+        self.follow(tensor)
+        return storage
+
+    def pending(self, tensor: torch.Tensor) -> TorchStorage | None:
+        """The storage of a tensor whose values are a recipe."""
+        storage = self.storage_of(tensor)
+        return storage if storage is not None and storage.recipe is not None else None
+
+    def is_parameter(self, tensor: torch.Tensor) -> bool:
+        storage = self.storage_of(tensor)
+        return isinstance(tensor, nn.Parameter) or bool(storage and storage.parameter)
+
+    def deferrable(self, tensor: torch.Tensor) -> bool:
+        """Memory that NumPy shares cannot wait either."""
+        storage = self.storage_of(tensor)
+        return storage is not None and (
+            storage.recipe is not None or tensor.untyped_storage().resizable()
+        )
+
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The plain, global tensor that a deferred DTensor was made from."""
+        if not (internals.is_dtensor(tensor) and tensor.is_meta):
+            return None
+        link = records.link_of(tensor)
+        if not self._sharded or link is None or link.whole is None:
+            self._sharded = list(layer_records.sharded_tensors())
+            link = records.link_of(tensor)
+        return link.whole if link else None
+
+    def read(self, tensor: torch.Tensor) -> Recipe:
+        storage = self.pending(tensor)
+        return storages.read(tensor, storage) if storage else storages.snapshot(tensor)
+
+    def write(self, tensor: torch.Tensor, recipe: Recipe, derived: bool = False) -> None:
+        storage = self.storage_of(tensor)
+        assert storage is not None
+        storages.write(tensor, storage, recipe)
+        storage.derived = derived or (storage.derived and storage.recipe is not recipe)
+        records.notice_local_write(tensor)
+
+    def add(self, tensor: torch.Tensor, recipe: Recipe | None, home: torch.device) -> TorchStorage:
+        """Note a new tensor: a meta one with a recipe, or a real one without."""
+        storage = TorchStorage(recipe, home=home, seen_in=self.stamp)
+        storages.start(tensor, storage)
+        self.note_storage(storage, tensor, new=True)
+        return storage
+
+    def add_real(self, result: Any, inputs: list[torch.Tensor]) -> None:
+        """Note the fresh memory among a result's real tensors."""
+        if not self.defers():
+            return
+        old = [each.untyped_storage() for each in inputs if storages.has_storage(each)]
+        for tensor in filter(storages.has_storage, tensors_in([result])):
+            fresh = all(tensor.untyped_storage() is not memory for memory in old)
+            if fresh and not tensor.is_meta and self.storage_of(tensor) is None:
+                self.add(tensor, None, tensor.device)
+
+    def add_parameter(self, parameter: torch.Tensor) -> None:
+        """Defer a new parameter, even if its memory is older than the block."""
+        is_older = self.storage_of(parameter) is None
+        storages.defer(parameter, alone=is_older).parameter = True
+        self.storage_of(parameter)
+
+    def to_share(self, tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+        """``data`` on the device of ``tensor``, which is about to take over its storage."""
+        old, new = self.storage_of(tensor), self.storage_of(data)
+        if old is None and not tensor.is_meta:
+            return storages.compute(data, new) if new and new.recipe else data
+        if tensor.is_meta != data.is_meta:
+            new = new or TorchStorage(None, home=data.device, seen_in=self.stamp)
+            new.recipe = new.recipe or storages.storage_values(data, copy=True)
+            data = storages.stand_in(data, new, tensor.device)
+            self.note_storage(new)
+        if old and new and new.recipe:
+            new.parameter |= old.parameter or isinstance(tensor, nn.Parameter)
+            new.kept |= old.kept
+        if old and new and old is not new:
+            new.records += (weakref.ref(r) for r in old.live_records() if r.whole is tensor)
+        return data
+
+    def follow(self, result: Any) -> Any:
+        """Note further tensors on known storages, which have to become real with them."""
+        for tensor in tensors_in([result]):
+            storage = storages.storage_of(tensor)
+            if storage and not storage.parameter and not isinstance(tensor, nn.Parameter):
+                storage.tensors.append(weakref.ref(tensor))
+        return result
+
+    def register(self, module: nn.Module, name: str, kind: Kind, include_buffers: bool) -> None:
+        """Defer a new parameter, and defer a new buffer or make it real."""
+        held = layer_records.open_records(module)
+        table = internals.own_parameters if kind == "parameter" else internals.own_buffers
+        tensor = table(module)[name]
+        local = internals.local_tensor(tensor)
+        if kind == "buffer" and storages.has_storage(tensor):
+            held.hold(name, tensor)
+            tensor = local = self.register_buffer(module, tensor, include_buffers)
+            table(module)[name] = tensor
+        if storage := self.storage_of(local):
+            if local is not tensor:
+                from_parameter = local.is_meta and not storage.looks_real
+                if kind == "parameter" and not from_parameter:
+                    raise RecipeError(
+                        f"The DTensor {name!r} was made in a block from a tensor that is no "
+                        "parameter. Register the plain tensor first, and distribute that parameter."
+                    )
+                storage.kept |= from_parameter
+            storage.parameter |= kind == "parameter"
+            if storage.parameter or storage.kept:
+                storages.defer(local)
+            else:
+                self.follow(local)
+                self.settle(storage)
+        held.hold(name, tensor)
+
+    def settle_all(self) -> None:
+        for module in list(self.layers.values()):
+            for name, tensor, kind in modules.registered(module):  # A copy's were never registered.
+                if self.storage_of(internals.local_tensor(tensor)):
+                    self.register(module, name, kind, id(module) in self.with_buffers)
+        used: list[Any] = list(self.storages)
+        for record in (record for storage in used for record in storage.live_records()):
+            self.note_change(record.root)
+        for tensor, record in self._sharded:
+            records.link(tensor, record.whole)
+        super().settle_all()
+        for storage in used:
+            _guard(storage)
+
+
+def _guard(storage: TorchStorage) -> None:
+    """From here on, a write to the storage's tensors is one that no block has seen."""
+    held = storage.live_records()
+    deferred = [tensor for tensor in storage.live_tensors() if tensor.is_meta]
+    if any(tensor.is_inference() for tensor in deferred):  # Such a tensor has no version.
+        with torch.inference_mode(False):
+            for tensor in deferred:
+                internals.become(tensor, storages.view_like(tensor, tensor.untyped_storage()))
+    for tensor in deferred:
+        guards.guard(tensor, stray=not (held or storage.parameter))
+    for record in held:
+        record.version = internals.version_of(record.whole)
