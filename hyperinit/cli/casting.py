@@ -1,16 +1,20 @@
-"""``convert --dtype``: which tensors are cast, and what the cast loses."""
+"""``convert --dtype`` and ``--dequantize``: which tensors are cast, and what the cast loses."""
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from hyperinit.core.dtypes import Array, DType, is_floating
+from hyperinit.checkpoint.stored.scales import dequantized
+from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of, saver_of
+from hyperinit.core.dtypes import FLOAT32, Array, DType, is_floating
 from hyperinit.core.errors import listing, warn
 from hyperinit.core.layout.boxes import Box
-from hyperinit.core.recipes.base import Context, Recipe
+from hyperinit.core.recipes.base import Context, Recipe, walk
 
 # What FP8, GPTQ, AWQ, bitsandbytes, compressed-tensors and MLX keep beside quantised weights.
 _SCALE = re.compile(r"scale|absmax|quant_map|zero_?point|zeros$|biases$|\bSCB$")
@@ -57,6 +61,33 @@ def cast_floats(sources: Mapping[str, Recipe], dtype: DType) -> dict[str, Recipe
     return {**sources, **{name: _Converted(s, dtype) for name, s in floats.items()}, **kept}
 
 
+def dequantize(
+    tensors: Mapping[str, StoredTensor], dtype: DType | None
+) -> Mapping[str, StoredTensor]:
+    """By default into the dtype of most other floats. The same mapping, if none is quantised."""
+    result = dequantized(tensors)
+    new = {name for name, tensor in result.items() if tensor is not tensors.get(name)}
+    if not new:
+        warn("--dequantize changes nothing: no tensor is float8 beside a scale, or MXFP4.")
+        return tensors
+    if dtype is None:
+        dtype = commonest_float(recipe_of(result[name]) for name in result if name not in new)
+    for name in new:
+        result[name] = StoredTensor(
+            _Converted(recipe_of(result[name]), dtype), saver_of(result[name])
+        )
+    return result
+
+
+def commonest_float(recipes: Iterable[Recipe]) -> DType:
+    """By the number of elements, and of 16 bits or more."""
+    counts = Counter[DType]()
+    for recipe in recipes:
+        if is_floating(recipe.dtype) and recipe.dtype.itemsize > 1:
+            counts[recipe.dtype] += math.prod(recipe.shape)
+    return max(counts, key=counts.__getitem__, default=FLOAT32)
+
+
 def _may_be_quantised(source: Recipe) -> bool:
     if is_floating(source.dtype):
         return source.dtype.itemsize == 1
@@ -65,7 +96,12 @@ def _may_be_quantised(source: Recipe) -> bool:
 
 def warn_of_overflow(sources: Mapping[str, Recipe]) -> None:
     """Once all of the sources have been read."""
-    if lost := [n for n, s in sources.items() if isinstance(s, _Converted) and s.overflowed]:
+    lost = [
+        name
+        for name, source in sources.items()
+        if any(isinstance(each, _Converted) and each.overflowed for each in walk(source))
+    ]
+    if lost:
         warn(
             f"Values of {listing(lost)} are too large for {sources[lost[0]].dtype.name}, and "
             "became infinite. Unless those are masks, convert again with a wider --dtype."

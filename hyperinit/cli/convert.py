@@ -13,15 +13,15 @@ from decimal import Decimal
 
 from hyperinit.api.summary.text import counted, printable, size_text
 from hyperinit.checkpoint.formats import writing
-from hyperinit.checkpoint.io.ranges import prepare
+from hyperinit.checkpoint.stored.tensors import recipe_of
 from hyperinit.cli import reading
-from hyperinit.cli.casting import cast_floats, warn_of_overflow
-from hyperinit.cli.companions import companions_in, copy_companion
+from hyperinit.cli.casting import cast_floats, dequantize, warn_of_overflow
+from hyperinit.cli.companions import ConfigChanges, companions_in, copy_companion
 from hyperinit.cli.destination import Destination
 from hyperinit.cli.output import Report, in_natural_order
+from hyperinit.cli.result import Result, as_folder, stem_for
 from hyperinit.core.dtypes import DType, as_dtype
 from hyperinit.core.errors import CheckpointError, HyperinitError, UsageError, warn
-from hyperinit.core.filling.progress import progress_bar
 
 PURPOSE = "write a checkpoint as safetensors"
 EXAMPLES = """\
@@ -41,6 +41,11 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--dtype", type=_dtype, help=f"cast floating tensors to one of {', '.join(_DTYPES)}"
+    )
+    parser.add_argument(
+        "--dequantize",
+        action="store_true",
+        help="multiply float8 and MXFP4 weights by their scales, into --dtype or the others' dtype",
     )
     parser.add_argument(
         "--max-shard-size",
@@ -75,37 +80,35 @@ def _size(text: str) -> int:
 def run(arguments: argparse.Namespace) -> Report:
     selection = reading.select(arguments.source, arguments)
     contents = selection.contents
-    companions = companions_in(contents.folder)
-    sources = [contents.where, contents.folder, *contents.files, *companions]
-    destination = Destination(arguments.destination, list(map(str, sources)), arguments.force)
-    tensors = {name: selection.sources[name] for name in in_natural_order(selection.sources)}
-    writing.refuse_unwritable(tensors)
-    if arguments.dtype is not None:
-        tensors = cast_floats(tensors, arguments.dtype)
     if contents.is_difference:
         warn('The source is a difference, which the result does not say. Load it with mode="add".')
+    stored, dtype = selection.tensors, arguments.dtype
+    if arguments.dequantize:
+        stored = dequantize(stored, dtype)
+    changes = ConfigChanges(dtype, dequantized=stored is not selection.tensors)
+    tensors = {name: recipe_of(stored[name]) for name in in_natural_order(stored)}
+    writing.refuse_unwritable(tensors)
+    if dtype is not None:
+        tensors = cast_floats(tensors, dtype)
 
-    files: dict[str, writing.Tensors]
+    companions = companions_in(contents.folder, changes)
+    sources = [contents.where, contents.folder, *contents.files, *companions]
+    stem = stem_for(contents)
+    destination = Destination(arguments.destination, stem, list(map(str, sources)), arguments.force)
+    metadata = writing.metadata_for(tensors, selection.saved_by)
     if not destination.is_file:
-        files = writing.shards(tensors, arguments.max_shard_size or 5 * 10**9)
-        names = [*files, writing.INDEX, *(file.name for file in companions)]
+        result = as_folder(tensors, metadata, stem, arguments.max_shard_size)
     elif arguments.max_shard_size is None:
-        files, companions, names = {destination.path.name: tensors}, [], [destination.path.name]
+        result, companions = Result({destination.path.name: tensors}, metadata), []
     else:
         raise UsageError(f"{arguments.destination!r} is one file. For shards, name a folder.")
 
-    metadata = writing.metadata_for(tensors, selection.saved_by)
-    size = sum(map(writing.nbytes, tensors.values()))
+    names = [*result.names, *(file.name for file in companions)]
     try:
-        with destination.staging(names, size) as folder:
-            prepare(tensors.values())
+        with destination.staging(names, result.nbytes) as folder:
             for file in companions:
-                copy_companion(file, folder, arguments.dtype)
-            with progress_bar("Converting", size, None) as advance:
-                for name, shard in files.items():
-                    writing.write_file(folder / name, shard, metadata, advance)
-            if not destination.is_file:
-                writing.write_index(folder, files)
+                copy_companion(file, folder, changes)
+            result.write(folder)
     except HyperinitError:
         raise
     except OSError as error:
@@ -118,13 +121,14 @@ def run(arguments: argparse.Namespace) -> Report:
         "path": str(destination.path),
         "saved_by": selection.saved_by,
         "tensors": len(tensors),
-        "bytes": size,
+        "bytes": result.nbytes,
         "files": names,
         "left_out": selection.left_out,
     }
+    count, size = counted(len(tensors), "tensor"), size_text(result.nbytes)
     lines = [
-        f"Wrote {counted(len(tensors), 'tensor')} ({size_text(size)}) to {destination.path}"
-        + (f", in {len(files)} shards." if len(files) > 1 else ".")
+        f"Wrote {count} ({size}) to {destination.path}"
+        + (f", in {len(result.shards)} shards." if len(result.shards) > 1 else ".")
     ]
     if companions:
         lines.append(f"Copied {', '.join(file.name for file in companions)}.")

@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import sys
 import tempfile
+import time
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
 
 from hyperinit.api.summary.text import size_text
-from hyperinit.checkpoint.formats.writing import INDEX, is_weights_file
+from hyperinit.checkpoint.formats.writing import STEM, is_weights_file
 from hyperinit.core.errors import UsageError, listing
+
+_PATIENCE_SECONDS = 60
 
 
 class Destination:
@@ -22,19 +23,20 @@ class Destination:
 
     Args:
         given: The path as the user typed it.
+        stem: How the names of the weights start, in a folder.
         sources: The source's files and folder. Nothing replaces them, not even ``force``.
         force: Replace an earlier result.
     """
 
-    def __init__(self, given: str, sources: Collection[str], force: bool) -> None:
+    def __init__(self, given: str, stem: str, sources: Collection[str], force: bool) -> None:
         if not given or "://" in given:
             raise UsageError(f"The destination must be a local path, not {given!r}.")
         path = Path(os.path.expanduser(given))
-        self.is_file = path.suffix == ".safetensors" and not os.path.isdir(path)
+        self.is_file = path.suffix.lower() == ".safetensors" and not os.path.isdir(path)
         # A link to a folder leads there. A link to a file is itself replaced, not what it names.
         self.folder = Path(os.path.realpath(path.parent if self.is_file else path))
         self.path = self.folder / path.name if self.is_file else self.folder
-        self._given, self._sources, self._force = given, sources, force
+        self._given, self._stem, self._sources, self._force = given, stem, sources, force
         self._prefix = f".{self.path.name[:50]}.partial-"
 
     @contextmanager
@@ -53,7 +55,8 @@ class Destination:
         with ExitStack() as stack:
             work = Path(tempfile.mkdtemp(prefix=self._prefix, dir=home))
             stack.callback(shutil.rmtree, work, ignore_errors=True)
-            _lock(stack.enter_context(open(work / "lock", "wb")))
+            with suppress(OSError, NotImplementedError):  # Some file systems have no locks.
+                stack.enter_context(_alive(work))
             (work / "new").mkdir()
             yield work / "new"
             for name in names:  # A network file system may report a full disk only now.
@@ -67,11 +70,12 @@ class Destination:
             return []
         if not self.folder.is_dir():
             raise UsageError(f"{str(self.folder)!r} is not a folder. Choose another destination.")
-        present = [each for each in self.folder.iterdir() if not self._is_staging(each)]
+        present = [each for each in self.folder.iterdir() if not each.name.startswith(self._prefix)]
         if self.is_file:
             present = old = [self.path] if os.path.lexists(self.path) else []
         else:  # Shards of an earlier result would be mistaken for part of this one.
-            old = [each for each in present if each.name in names or is_weights_file(each.name)]
+            stems = (STEM, self._stem)
+            old = [p for p in present if p.name in names or is_weights_file(p.name, stems)]
         spared = {_identity(source) for source in self._sources} - {None}
         if any(_identity(each) in spared for each in (self.path, *old)):
             raise UsageError(
@@ -88,35 +92,64 @@ class Destination:
         return old
 
     def _publish(self, work: Path, names: Collection[str]) -> None:
-        old = self._replaced(names)  # Something may have appeared in the meantime.
         if not self.is_file and not self.folder.exists():
             self.folder.parent.mkdir(parents=True, exist_ok=True)
-            os.rename(work / "new", self.folder)
-            return
+            with suppress(OSError):  # Another run was first.
+                os.rename(work / "new", self.folder)
+                return
         self.folder.mkdir(parents=True, exist_ok=True)
-        if self.is_file:
-            os.replace(work / "new" / self.path.name, self.path)
-            return
-        # No moment shows old and new files together, or an index without all that it names.
-        (work / "old").mkdir()
-        moves = [(each, work / "old" / each.name) for each in sorted(old, key=_lateness)[::-1]]
-        new = sorted((work / "new" / name for name in names), key=_lateness)
-        _move_all([*moves, *((each, self.folder / each.name) for each in new)])
+        with self._turn():
+            old = self._replaced(names)  # Something may have appeared in the meantime.
+            if self.is_file:
+                os.replace(work / "new" / self.path.name, self.path)
+                return
+            # No moment shows old and new files together, or an index without all that it names.
+            (work / "old").mkdir()
+            moves = [(each, work / "old" / each.name) for each in sorted(old, key=_lateness)[::-1]]
+            new = sorted((work / "new" / name for name in names), key=_lateness)
+            _move_all([*moves, *((each, self.folder / each.name) for each in new)])
 
-    def _is_staging(self, path: Path) -> bool:
-        return re.fullmatch(re.escape(self._prefix) + r"\w{8}", path.name) is not None
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Runs move their files one at a time. A soft lock works across hosts, and vanishes."""
+        from filelock import SoftFileLock, Timeout
+
+        lock = self.folder / f"{self._prefix}lock"
+        try:
+            with SoftFileLock(lock, timeout=_PATIENCE_SECONDS):
+                yield
+        except Timeout:
+            raise UsageError(
+                f"Another conversion is replacing {self._given!r}, or was killed while it did. "
+                f"If none is running, remove {str(lock)!r}."
+            ) from None
 
     def _sweep(self, folder: Path) -> None:
         """Remove what a killed conversion to this destination left. A live one holds its lock."""
         with suppress(OSError):
-            for work in filter(self._is_staging, folder.iterdir()):
-                with suppress(OSError), open(work / "lock", "rb+") as lock:
-                    if _lock(lock):
-                        shutil.rmtree(work)
+            for work in list(folder.iterdir()):
+                if re.fullmatch(re.escape(self._prefix) + r"\w{8}", work.name):
+                    with suppress(OSError, NotImplementedError):
+                        if not _may_be_starting(work):
+                            with _alive(work):
+                                shutil.rmtree(work)
+
+
+def _alive(work: Path) -> AbstractContextManager[object]:
+    """A lock that ends with its process, however that ends. Raises an OSError if it is taken."""
+    from filelock import FileLock
+
+    return FileLock(work / "lock", timeout=0)
+
+
+def _may_be_starting(work: Path) -> bool:
+    """A run makes its folder a moment before it takes the lock, and writes nothing until then."""
+    recent = time.time() - work.stat().st_mtime < _PATIENCE_SECONDS
+    return recent and set(os.listdir(work)) <= {"lock"}
 
 
 def _lateness(path: Path) -> tuple[bool, bool]:
-    return path.name == INDEX, is_weights_file(path.name)
+    return path.name.endswith(".index.json"), path.suffix == ".safetensors"
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
@@ -140,16 +173,3 @@ def _identity(path: str | Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
-
-
-def _lock(file: IO[bytes]) -> bool:
-    """Take a lock that lasts until the file is closed or the process ends, however it does."""
-    if sys.platform == "win32":
-        return False
-    import fcntl
-
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        return False
-    return True

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 
 from hyperinit.api.summary.text import aligned, counted, printable, shape_text
 from hyperinit.checkpoint.formats.writing import nbytes
-from hyperinit.checkpoint.io.ranges import prepare
 from hyperinit.cli import reading
 from hyperinit.cli.comparison import Comparison, compare
 from hyperinit.cli.output import Report, in_natural_order
 from hyperinit.core.errors import warn
 from hyperinit.core.filling.progress import progress_bar
 from hyperinit.core.recipes.base import Recipe
+from hyperinit.core.recipes.external import prepare_all
 
 PURPOSE = "compare two checkpoints"
 EXAMPLES = """\
@@ -84,9 +84,9 @@ def run(arguments: argparse.Namespace) -> Report:
             f"A was saved by {first.saved_by} and B by {second.saved_by}, which name and lay out "
             "some weights differently. They are compared as they are stored."
         )
-    a, b = first.sources, second.sources
+    a, b = first.recipes, second.recipes
     common = [name for name in a if name in b and a[name].shape == b[name].shape]
-    prepare(side[name] for side in (a, b) for name in common)
+    prepare_all(side[name] for side in (a, b) for name in common)
     with progress_bar("Comparing", sum(nbytes(a[n]) + nbytes(b[n]) for n in common), None) as bar:
         found = {n: compare(a[n], b[n], arguments.rtol, arguments.atol, bar) for n in common}
     pairs = [_Pair(n, a.get(n), b.get(n), found.get(n)) for n in in_natural_order({**a, **b})]

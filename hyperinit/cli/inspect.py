@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import sys
 from collections import Counter
 from math import prod
 
 from hyperinit.api.opening import open_contents
+from hyperinit.api.summary.folding import fold_names, name_pattern
 from hyperinit.api.summary.text import aligned, counted, printable, shape_text, size_text
 from hyperinit.checkpoint.io.ranges import unreadable_in
 from hyperinit.checkpoint.stored.contents import Contents
@@ -87,6 +89,9 @@ def _text(
         ]
         for tensor in tensors
     ]
+    if sys.stdout.isatty():
+        rows = _folded(rows)
+    size = "size" if len(rows) == len(tensors) else "size of each"
     sizes = Counter[str]()
     for tensor in tensors:
         sizes[tensor.dtype] += tensor.bytes or 0
@@ -104,8 +109,16 @@ def _text(
             f"The files do not say how they split {counted(unknown, 'tensor')}, which these totals "
             "leave out. Pass --split PATTERN=DIM."
         )
-    table = aligned(["tensor", "shape", "dtype", "size", "saved in"], rows, right=["size"])
+    table = aligned(["tensor", "shape", "dtype", size, "saved in"], rows, right=[size])
     return "\n".join([table, "", *map(printable, lines)]).lstrip("\n")
+
+
+def _folded(rows: list[list[str]]) -> list[list[str]]:
+    """One row for the tensors that differ only in their layer's number."""
+    alike: dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]] = {}
+    for name, *cells in rows:
+        alike.setdefault((name_pattern(name), tuple(cells)), []).append(name)
+    return [[name, *cells] for (_, cells), names in alike.items() for name in fold_names(names)]
 
 
 def _sharding(tensor: _Tensor) -> str:

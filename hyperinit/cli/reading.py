@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -16,6 +17,9 @@ from hyperinit.core.errors import CheckpointError, UsageError, listing, warn
 from hyperinit.core.recipes.base import Recipe
 
 CHECKPOINT = "a file, a folder, hf://org/name or a URL"
+
+# Where the weights are not nested under a key of their own, this is how their neighbours start.
+_OPTIMIZERS = re.compile(r"(optimizers?|optim|optimizer_state_dict|optimizer_states?)\.")
 
 
 def add_split(parser: argparse.ArgumentParser) -> None:
@@ -57,9 +61,13 @@ class Selection:
     """The tensors of a checkpoint that `convert` or `diff` is to read."""
 
     contents: Contents
-    sources: Mapping[str, Recipe]
+    tensors: Mapping[str, StoredTensor]
     left_out: list[str]
     saved_by: str | None
+
+    @property
+    def recipes(self) -> dict[str, Recipe]:
+        return {name: recipe_of(tensor) for name, tensor in self.tensors.items()}
 
 
 def select(path: str, arguments: argparse.Namespace) -> Selection:
@@ -73,20 +81,21 @@ def select(path: str, arguments: argparse.Namespace) -> Selection:
         )
     checkpoint = Checkpoint(contents, split)
     tensors = dict(checkpoint) if arguments.all else weights_of(checkpoint)
+    if not arguments.all and not all(map(_OPTIMIZERS.match, tensors)):
+        tensors = {name: each for name, each in tensors.items() if not _OPTIMIZERS.match(name)}
     if not tensors:
         raise CheckpointError(f"{path} holds no tensors. Give the path of the weights.")
-    sources = {name: recipe_of(tensor) for name, tensor in tensors.items()}
-    for name, source in sources.items():
-        if unreadable := unreadable_in(source):
+    for name, tensor in tensors.items():
+        if unreadable := unreadable_in(recipe_of(tensor)):
             raise CheckpointError(f"{name!r} {unreadable.reason}")
-    taken = set(map(id, tensors.values()))
-    left_out = [name for name, tensor in checkpoint.items() if id(tensor) not in taken]
+    taken = set(map(recipe_of, tensors.values()))
+    left_out = [name for name, tensor in checkpoint.items() if recipe_of(tensor) not in taken]
     if left_out:
         warn(
             f"Left out {counted(len(left_out), 'tensor')} that {path} holds beside the weights: "
             f"{listing(left_out, 3)}. Pass --all to take everything."
         )
-    return Selection(contents, sources, left_out, common_saver(tensors.values()))
+    return Selection(contents, tensors, left_out, common_saver(tensors.values()))
 
 
 def common_saver(tensors: Iterable[StoredTensor]) -> str | None:

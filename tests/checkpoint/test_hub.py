@@ -9,9 +9,9 @@ from safetensors.numpy import save_file
 from hyperinit import HyperinitWarning, open_checkpoint
 from hyperinit.api.opening import open_contents
 from hyperinit.checkpoint.io.hub import hub_folder
-from hyperinit.checkpoint.io.ranges import prepare
 from hyperinit.checkpoint.stored.tensors import recipe_of
 from hyperinit.core.errors import CheckpointNotFoundError, UsageError
+from hyperinit.core.recipes.external import prepare_all
 from tests.checkpoint.checks import assert_holds, assert_refused, assert_same
 from tests.checkpoint.server import COMMIT
 
@@ -43,7 +43,7 @@ def test_opening_fetches_headers_and_a_small_part_travels_alone(hub):
     stored = open_checkpoint(URL)
     assert hub.bytes_sent < 16 << 10
     hub.bytes_sent = 0
-    prepare(recipe_of(tensor[128:256]) for tensor in stored.values())
+    prepare_all(recipe_of(tensor[128:256]) for tensor in stored.values())
     assert_same(stored["a"][128:256], ARRAYS["a"][128:256])
     assert (hub.bytes_sent, cached(hub)) == (ARRAYS["a"].nbytes // 4, [])
 
@@ -51,7 +51,7 @@ def test_opening_fetches_headers_and_a_small_part_travels_alone(hub):
 @pytest.mark.parametrize("part", [np.s_[:256], np.s_[:, :32]], ids=["half", "columns"])
 def test_a_file_of_which_much_is_needed_goes_through_the_cache(hub, part):
     stored = open_checkpoint(URL)
-    prepare([recipe_of(stored["b"][part])])
+    prepare_all([recipe_of(stored["b"][part])])
     assert cached(hub) == ["b"]
     hub.requests = []
     assert_same(stored["b"][part], ARRAYS["b"][part])

@@ -38,6 +38,7 @@ def test_every_dtype_and_shape_keeps_its_bits_and_is_aligned(cli, save):
     source = save("a", tensors)
     assert cli("convert", source, "out").status == 0
     assert stored("out/model.safetensors") == stored(source)
+    assert list(header("out/model.safetensors")[1])[1:] == list(header(source)[1])
     start, entries = header("out/model.safetensors")
     for name, array in tensors.items():
         assert (start + entries[name]["data_offsets"][0]) % np.asarray(array).itemsize == 0
@@ -78,6 +79,8 @@ def test_one_file(cli, save):
     assert cli("convert", "a", "b.safetensors").status == 0
     assert sorted(os.listdir()) == ["a", "b.safetensors"]
     assert stored("b.safetensors") == stored(source)
+    assert cli("convert", "a", "OUT.SAFETENSORS").status == 0
+    assert stored("OUT.SAFETENSORS") == stored(source)
 
 
 @pytest.mark.parametrize(
@@ -166,3 +169,88 @@ def test_a_plain_array_beside_paddles_tensors_keeps_the_record(cli, tmp_path):
 
     (tmp_path / "mixed").write_bytes(pickle.dumps({"w": PaddleTensor(), "n": np.ones(2)}))
     assert cli("convert", "mixed", "out", "--json").json["saved_by"] == "paddle"
+
+
+def test_a_checksum_of_the_source_is_not_kept(cli, save):
+    save("a", {"w": np.eye(2)}, format="ms", crc_num="12345")
+    assert cli("convert", "a", "out", "--dtype", "float16").status == 0
+    assert "crc_num" not in header("out/model.safetensors")[1]["__metadata__"]
+
+
+def test_a_config_that_cannot_be_updated_draws_a_warning(cli, save):
+    save("a/model.safetensors", {"w": np.eye(2)})
+    Path("a/config.json").write_text('{"dtype": "float64",}')
+    assert "config.json is not JSON" in cli("convert", "a", "b", "--dtype", "float16").err
+    os.remove("a/config.json")
+    os.symlink("gone", "a/config.json")
+    assert "gone: 'config.json'" in cli("convert", "a", "c", "--dtype", "float16").err
+
+
+@pytest.mark.parametrize(("config", "has_code"), [("{}", False), ('{"auto_map": {}}', True)])
+def test_other_tokenizers_and_the_models_own_code_come_along(cli, save, config, has_code):
+    save("a/model.safetensors", {"w": np.eye(2)})
+    Path("a/config.json").write_text(config)
+    for name in ("spm.model", "tekken.json", "net.py", "layers.py"):
+        Path("a", name).write_text("x")
+    code = {"net.py", "layers.py"} if has_code else set()
+    files = cli("convert", "a", "out", "--json").json["files"]
+    assert set(files[2:]) == {"config.json", "spm.model", "tekken.json", *code}
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("adapter_model.bin", ["adapter_model.safetensors"]),
+        (
+            "diffusion_pytorch_model.bin",
+            [f"diffusion_pytorch_{n}" for n in ("model.safetensors", INDEX)],
+        ),
+    ],
+)
+def test_weights_get_the_name_that_their_library_looks_for(cli, save, source, expected):
+    save(f"a/{source}", {"w": np.eye(2)})
+    save("out/model.safetensors", {"w": np.zeros(2)})  # as earlier releases named them
+    assert cli("convert", "a", "out", "--force").status == 0
+    assert sorted(os.listdir("out")) == expected
+    assert cli("diff", "a", "out")[::2] == (0, "")
+
+
+def test_an_optimizer_beside_weights_at_the_top_level(cli, tmp_path):
+    state = {"fc.weight": np.eye(2), "optimizer": {"state": [np.ones(2)]}}
+    (tmp_path / "a").write_bytes(pickle.dumps(state))
+    result = cli("convert", "a", "out", "--json")
+    assert result.json["left_out"] == ["optimizer.state.0"]
+    assert "Left out 1 tensor" in result.err
+    assert list(stored("out/model.safetensors")) == ["fc.weight"]
+    assert cli("convert", "a", "all", "--all", "--json").json["tensors"] == 2
+
+
+@pytest.mark.parametrize("asked", [None, "float16"])
+def test_dequantize(cli, save, asked):
+    random = np.random.default_rng(0)
+    weight = random.normal(0, 50, (6, 8)).astype(ml_dtypes.float8_e4m3fn)
+    scale = random.random((2, 2), "float32")
+    others = {"embed": np.ones((4, 4), ml_dtypes.bfloat16), "bias": np.float32([0.1])}
+    save("a/model.safetensors", {"fc.weight": weight, "fc.weight_scale_inv": scale, **others})
+    scheme = {"quant_method": "fp8", "weight_block_size": [4, 4]}
+    Path("a/config.json").write_text(
+        json.dumps({"dtype": "bfloat16", "quantization_config": scheme})
+    )
+    Path("a/hf_quant_config.json").write_text("{}")
+
+    options = ["--dtype", asked] if asked else []
+    assert cli("convert", "a", "out", "--dequantize", *options)[::2] == (0, "")
+    product = weight.astype("float32") * np.kron(scale, np.ones((4, 4), "float32"))[:6]
+    expected = {name: array.astype(asked or array.dtype) for name, array in others.items()}
+    expected["fc.weight"] = product.astype(asked or ml_dtypes.bfloat16)
+    assert stored("out/model.safetensors") == stored(save("b", expected))
+    assert json.loads(Path("out/config.json").read_text()) == {"dtype": asked or "bfloat16"}
+    assert not os.path.exists("out/hf_quant_config.json")
+    assert "changes nothing" in cli("convert", "out", "again", "--dequantize").err
+
+
+def test_what_cannot_be_dequantised_is_refused(cli, save):
+    save("a", {"fc.qweight": np.ones((2, 2), "int32"), "fc.scales": np.ones(2, "float16")})
+    status, _, err = cli("convert", "a", "out", "--dequantize")
+    assert (status, os.listdir()) == (1, ["a"])
+    assert "'fc.qweight' is quantised" in err

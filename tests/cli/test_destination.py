@@ -1,15 +1,19 @@
 """`convert` overwrites nothing unasked, and leaves nothing half-written."""
 
 import errno
+import multiprocessing
 import os
 import shutil
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+from hyperinit.cli import main
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs signals, limits and /proc")
 
@@ -154,6 +158,73 @@ def test_a_kill_leaves_no_result_and_the_next_run_tidies_up(cli, halfway, earlie
     assert not os.path.exists("other")
     assert cli("convert", "new", "other").status == 0
     assert sorted(os.listdir()) == ["large", "new", "old", "other", "out"]
+
+
+def test_old_shards_that_an_interruption_left_are_removed(cli, earlier, monkeypatch):
+    def interrupted(work, **options):
+        os.remove(work / "lock")
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", interrupted)
+        assert cli("convert", "new", "out", "--force").status == 130
+    assert list(Path("out").glob(".*/old/*.safetensors"))
+    assert cli("convert", "new", "out", "--force").status == 0
+    assert not list(Path("out").glob(".*"))
+
+
+def convert_forked(source, *options, rename):
+    """Starts ``convert`` in a copy of this process, in which ``rename`` moves the files."""
+
+    def run():
+        os.rename = partial(rename, os.rename)
+        sys.exit(main(["convert", source, "out", "--force", *options]))
+
+    process = multiprocessing.get_context("fork").Process(target=run, daemon=True)
+    process.start()
+    return process
+
+
+@on_linux
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("exists", [False, True])
+def test_runs_at_the_same_time_leave_one_whole_result(cli, save, exists):
+    def slowly(rename, *paths):
+        time.sleep(0.02)
+        rename(*paths)
+
+    for run in range(4):
+        save(f"{run}/model.safetensors", {name: np.full(4, run) for name in "wxyz"})
+        Path(f"{run}/config.json").write_text(str(run))
+    if exists:
+        os.mkdir("out")
+    processes = [convert_forked(run, "--max-shard-size", "32", rename=slowly) for run in "0123"]
+    for process in processes:
+        process.join(120)
+    assert [process.exitcode for process in processes] == [0] * 4
+    assert cli("diff", Path("out/config.json").read_text(), "out").status == 0
+    assert (len(os.listdir("out")), len(os.listdir())) == (6, 5)
+
+
+@on_linux
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("step", range(8))
+def test_a_kill_at_any_step_of_replacing_leaves_one_result_or_none(cli, save, earlier, step):
+    calls = iter(range(99))
+
+    def fatally(rename, *paths):
+        if next(calls) == step:
+            os.kill(os.getpid(), signal.SIGKILL)
+        rename(*paths)
+
+    save("new/model.safetensors", {"x": np.ones(4), "y": np.ones(4)})
+    (process := convert_forked("new", "--max-shard-size", "32", rename=fatally)).join(120)
+    assert process.exitcode == -signal.SIGKILL
+    if cli("inspect", "out").status == 0:
+        assert cli("diff", Path("out/config.json").read_text(), "out").status == 0
+    assert cli("convert", "new", "out", "--force").status == 0
+    assert not list(Path("out").glob(".*"))
+    assert cli("diff", "new", "out").status == 0
 
 
 @on_linux

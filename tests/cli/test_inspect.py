@@ -31,6 +31,22 @@ def test_the_table_lists_layers_in_order(cli, save):
     ]
 
 
+def test_layers_are_folded_at_a_terminal(cli, save, monkeypatch):
+    tensors = {f"layers.{n}.w": np.zeros((16, 32), "float32") for n in range(12)}
+    save("a", {**tensors, "layers.4.w": np.zeros(2, "float32"), "head": np.zeros(2, "float32")})
+    piped = cli("inspect", "a", "--json").out
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert cli("inspect", "a").out.splitlines()[:6] == [
+        "tensor               shape     dtype    size of each",
+        "-------------------  --------  -------  ------------",
+        "head                 [2]       float32           8 B",
+        "layers.{0-3,5-11}.w  [16, 32]  float32         2 KiB",
+        "layers.4.w           [2]       float32           8 B",
+        "",
+    ]
+    assert cli("inspect", "a", "--json").out == piped
+
+
 def test_it_reads_only_the_header(cli, save_sparse, monkeypatch):
     from hyperinit.checkpoint.io.paths import LocalPath
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,9 +20,16 @@ from hyperinit.core.recipes.base import Context, Recipe
 
 Tensors: TypeAlias = Mapping[str, Recipe]
 
-INDEX = "model.safetensors.index.json"
+STEM = "model"
 
 _CODES = {name: code for code, name in DTYPES.items()}
+# As the safetensors library orders a file. With the widest first, every tensor is aligned.
+_ORDER = (
+    *("U64", "I64", "F64", "C64", "F32", "U32", "I32", "BF16", "F16", "U16", "I16"),
+    *("F8_E5M2FNUZ", "F8_E4M3FNUZ", "F8_E8M0", "F8_E4M3", "F8_E5M2", "I8", "U8", "BOOL"),
+)
+# Metadata about the bytes of one source file: MindSpore's checksum, and which parts a rank holds.
+_STALE_NOTES = ("crc_num", "remove_redundancy", "DCP_SHARDING_INFO", "DCP_VERSION")
 _SLAB_BYTES = 16 << 20
 _MAX_HEADER_BYTES = 100_000_000  # The safetensors library reads no more.
 
@@ -31,9 +38,14 @@ def nbytes(recipe: Recipe) -> int:
     return math.prod(recipe.shape) * recipe.dtype.itemsize
 
 
-def is_weights_file(name: str) -> bool:
-    """Whether `shards` or `write_index` might have given a file this name."""
-    return name == INDEX or bool(re.fullmatch(r"model(-\d{5,}-of-\d{5,})?\.safetensors", name))
+def index_name(stem: str) -> str:
+    return f"{stem}.safetensors.index.json"
+
+
+def is_weights_file(name: str, stems: Collection[str]) -> bool:
+    """Whether `shards` or `index_name` might have given a file this name."""
+    shard = re.fullmatch(r"(\w+)(-\d{5,}-of-\d{5,})?\.safetensors", name)
+    return shard[1] in stems if shard else name in map(index_name, stems)
 
 
 def refuse_unwritable(tensors: Tensors) -> None:
@@ -46,7 +58,7 @@ def refuse_unwritable(tensors: Tensors) -> None:
         raise UsageError(f"safetensors cannot name a tensor {listing(names)}. Rename it.")
 
 
-def shards(tensors: Tensors, limit: int) -> dict[str, Tensors]:
+def shards(tensors: Tensors, limit: float, stem: str) -> dict[str, Tensors]:
     """Deal tensors out to files, in order. One that exceeds the limit gets a file of its own."""
     groups: list[dict[str, Recipe]] = [{}]
     filled = 0
@@ -57,9 +69,9 @@ def shards(tensors: Tensors, limit: int) -> dict[str, Tensors]:
         groups[-1][name] = recipe
         filled += nbytes(recipe)
     if len(groups) == 1:
-        return {"model.safetensors": groups[0]}
+        return {f"{stem}.safetensors": groups[0]}
     return {
-        f"model-{number:05}-of-{len(groups):05}.safetensors": group
+        f"{stem}-{number:05}-of-{len(groups):05}.safetensors": group
         for number, group in enumerate(groups, 1)
     }
 
@@ -71,7 +83,8 @@ def metadata_for(tensors: Tensors, saved_by: str | None) -> dict[str, str]:
     for file in filter(Safetensors().recognizes, files.values()):
         header = read_json(file, 8, int.from_bytes(file.head[:8], "little"))
         for key, value in (header.get("__metadata__") or {}).items():
-            notes.setdefault(key, set()).add(str(value))
+            if key not in _STALE_NOTES and key not in header:
+                notes.setdefault(key, set()).add(str(value))
     if disputed := [key for key, values in notes.items() if len(values) > 1]:
         warn(f"The source's files differ in the metadata {listing(disputed)}, which is left out.")
     metadata = {key: min(values) for key, values in notes.items() if key not in disputed}
@@ -84,8 +97,8 @@ def metadata_for(tensors: Tensors, saved_by: str | None) -> dict[str, str]:
 def write_file(
     path: Path, tensors: Tensors, metadata: Mapping[str, str], advance: Callable[[int], None]
 ) -> None:
-    # With the widest elements first, every tensor is aligned, although none may be padded.
-    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    names = sorted(tensors, key=lambda name: (_ORDER.index(_CODES[tensors[name].dtype.name]), name))
+    ordered = {name: tensors[name] for name in names}
     with open(path, "xb") as file:
         file.write(_header(ordered, metadata))
         for recipe in ordered.values():
@@ -101,18 +114,19 @@ def _header(tensors: Tensors, metadata: Mapping[str, str]) -> bytes:
         start, end = end, end + nbytes(recipe)
         code = _CODES[recipe.dtype.name]
         header[name] = {"dtype": code, "shape": recipe.shape, "data_offsets": (start, end)}
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode(
+        errors="backslashreplace"
+    )
     text += b" " * (-len(text) % 8)
     if len(text) > _MAX_HEADER_BYTES:
         raise UsageError(f"{len(tensors)} tensors are too many for one file. Use smaller shards.")
     return len(text).to_bytes(8, "little") + text
 
 
-def write_index(folder: Path, files: Mapping[str, Tensors]) -> None:
-    index = {
+def index_of(files: Mapping[str, Tensors]) -> dict[str, Any]:
+    return {
         "metadata": {
             "total_size": sum(nbytes(s) for each in files.values() for s in each.values())
         },
         "weight_map": {name: file for file, tensors in files.items() for name in tensors},
     }
-    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -202,29 +202,6 @@ class Lazy(InFile):
         self.resolve().fill(box, out, context)
 
 
-def prepare(recipes: Iterable[Recipe]) -> None:
-    """Before filling: fetch the files that are worth having whole, and check the headers."""
-    recipes = list(recipes)
-    for recipe in filter(is_remote, recipes):
-        for leaf, box in _needs(recipe):
-            if isinstance(leaf, InFile):
-                leaf.expect(box)
-    for recipe in recipes:
-        read_headers(recipe)
-
-
-def _needs(root: Recipe) -> set[tuple[Recipe, Box]]:
-    """Each recipe that filling the root uses, with the box that it is asked for."""
-    found: set[tuple[Recipe, Box]] = set()
-    stack = [(root, boxes.whole(root.shape))]
-    while stack:
-        recipe, box = need = stack.pop()
-        if need not in found and boxes.volume(box):
-            found.add(need)
-            stack += recipe.needs(box)
-    return found
-
-
 def read_headers(recipe: Recipe) -> None:
     """Check now the headers that filling the recipe would read."""
     for each in reaching(recipe):
@@ -256,11 +233,6 @@ def unreadable_in(recipe: Recipe) -> Unreadable | None:
 
 def files_of(recipe: Recipe) -> list[CheckpointPath]:
     return list(dict.fromkeys(each.file for each in walk(recipe) if isinstance(each, InFile)))
-
-
-def is_remote(recipe: Recipe) -> bool:
-    """Whether reading waits for a server, and so wants `REMOTE_THREADS`."""
-    return any(file._local is None for file in files_of(recipe))
 
 
 def row_major(shape: Shape, itemsize: int) -> Shape:
