@@ -16,8 +16,8 @@ from hyperinit.checkpoint.stored.tensors import StoredTensor
 from hyperinit.core.dtypes import Array, is_floating
 from hyperinit.core.errors import HyperinitError, UsageError, UsageTypeError
 from hyperinit.core.filling.backend import Backend
-from hyperinit.core.filling.targets import recall_layout
-from hyperinit.core.layout.specs import Partial, held_spans
+from hyperinit.core.filling.targets import local_ranks_in, recall_layout
+from hyperinit.core.layout.specs import Partial, joined_spans
 from hyperinit.core.recipes.base import Recipe
 from hyperinit.core.recipes.kinds import Replay, Unknown, Values
 from hyperinit.plugins import choice
@@ -63,9 +63,10 @@ def as_stored(value: Any) -> StoredTensor | None:
 
 
 def _recipe_of(backend: Backend, tensor: Any) -> Recipe:
-    spec, rank = recall_layout(tensor) or (backend.spec_of(tensor), backend.rank() or 0)
+    spec, rank = recall_layout(backend, tensor) or (backend.spec_of(tensor), backend.rank() or 0)
     if Partial() in (spec.placements or ()):
         raise UsageError("It is Partial: reduce it first.")
+    spans = joined_spans(spec, local_ranks_in(backend, backend.spec_of(tensor)) or [rank])
 
     def read() -> Array:
         try:
@@ -74,7 +75,7 @@ def _recipe_of(backend: Backend, tensor: Any) -> Recipe:
             raise UsageError(f"A tensor in the mapping cannot be read. {error}") from error
 
     # Read when its turn comes: a copy of all at once, from an accelerator, might not fit.
-    local = Replay(spec.local_shape(rank), spec.dtype, "read", read)
+    local = Replay(tuple(sum(map(len, runs)) for runs in spans), spec.dtype, "read", read)
     if local.shape == spec.shape:
         return local
-    return HeldPart(spec.shape, local, held_spans(spec, rank))
+    return HeldPart(spec.shape, local, spans)

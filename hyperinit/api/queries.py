@@ -19,7 +19,7 @@ def spec_of(tensor: object) -> TensorSpec:
     if isinstance(tensor, np.ndarray):
         return TensorSpec(tensor.shape, tensor.dtype)
     backend = choice.owner_of(tensor, "tensor").adapter()
-    planned = recall_layout(tensor)
+    planned = recall_layout(backend, tensor)
     return planned[0] if planned else backend.spec_of(tensor)
 
 

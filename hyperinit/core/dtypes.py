@@ -21,24 +21,35 @@ _ALIASES = {"float": "float32", "fp32": "float32", "fp16": "float16", "bf16": "b
 
 
 def as_dtype(dtype: object) -> DType:
-    """Translate a name, a NumPy type or any framework's dtype, which all print as their name."""
+    """Translate whatever `numpy.dtype` takes, or a framework's dtype that prints as its name."""
     if isinstance(dtype, np.dtype):
         return dtype
     if isinstance(dtype, type) and issubclass(dtype, np.generic):
         return np.dtype(dtype)
-    return _named(str(dtype))
+    found = _named(str(dtype))
+    if found is None and dtype is not None:  # NumPy takes None for float64.
+        found = _numeric(dtype)
+    if found is None:
+        raise UsageError(
+            f"Unknown dtype {str(dtype)!r}. Use a name such as 'float32' or 'bfloat16'."
+        )
+    return found
 
 
 @functools.cache
-def _named(spelling: str) -> DType:
-    name = spelling.rpartition(".")[2].lower()
+def _named(spelling: str) -> DType | None:
+    name = spelling.rpartition(".")[2]
+    if len(name.lstrip("<=")) > 1:  # NumPy's letters differ by case: "B" is uint8, and "b" int8.
+        name = name.lower()
+    return _numeric(_ALIASES.get(name, name))
+
+
+def _numeric(spelling: Any) -> DType | None:
     try:
-        dtype = np.dtype(_ALIASES.get(name, name))
+        dtype: DType = np.dtype(spelling)
     except (TypeError, ValueError, SyntaxError):
-        dtype = None
-    if dtype is None or not (dtype.kind in "biuc" or is_floating(dtype)):
-        raise UsageError(f"Unknown dtype {spelling!r}. Use a name such as 'float32' or 'bfloat16'.")
-    return dtype
+        return None
+    return dtype if dtype.kind in "biuc" or is_floating(dtype) else None
 
 
 @functools.cache

@@ -11,7 +11,13 @@ from typing import TypeAlias
 from hyperinit.checkpoint.io.ranges import unreadable_in
 from hyperinit.checkpoint.loading import casting
 from hyperinit.checkpoint.loading.combining import HeldPart, same_values, sample_of
-from hyperinit.checkpoint.loading.conventions import Conventions, convention, translated
+from hyperinit.checkpoint.loading.conventions import (
+    Conventions,
+    convention,
+    is_hidden,
+    permutation,
+    translated,
+)
 from hyperinit.checkpoint.loading.names import Copy
 from hyperinit.checkpoint.stored.tensor_parallel import Parts, join_all, split_dims
 from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of, saver_of, scaling_of
@@ -151,15 +157,20 @@ class Fitter:
         table = self.savers.get(saver_of(stored) or "")
         own = convention(self.own, copy.role)
         saved = own if table is None else convention(table, copy.role)
-        square = len(shape) == 2 and shape[0] == shape[1] > 1
-        if square and table is None and own.transposed:
+        order = permutation(saved, own)
+        if order and len(shape) not in (len(order), len(order) + (own.extra_axis is not None)):
             raise Misfit(
-                f"{copy.key!r} is a square linear weight, which frameworks store transposed or "
-                "not, and the checkpoint does not say which framework saved it. Pass saved_by=."
+                f"{target.info.name!r} has shape {shape}, but the frameworks' conventions for "
+                f"{copy.role} transpose {len(order)} dimensions."
             )
-        if copy.borrowed and saved.transposed != own.transposed:
+        if table is None and is_hidden(permutation(convention({}, copy.role), own), shape):
+            raise Misfit(
+                f"{copy.key!r} is a square weight, which frameworks store transposed or not, and "
+                "the checkpoint does not say which framework saved it. Pass saved_by=."
+            )
+        if copy.borrowed and order:
             # The layer that saved it is gone, and with it the knowledge of its kind.
-            if square:
+            if is_hidden(order, shape):
                 raise Misfit(
                     f"{copy.key!r} was tied to {target.info.name!r}, but whether it is stored "
                     "transposed is not known. Add it to the checkpoint under the second name."

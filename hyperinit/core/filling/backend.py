@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +18,9 @@ from hyperinit.core.layout.specs import TensorSpec
 from hyperinit.core.origins import Origin
 from hyperinit.core.random.stream import Distribution, Key
 from hyperinit.core.recipes.base import Recipe
+
+_LAYOUT = "_hyperinit_layout"  # Pickled tensors carry this attribute.
+_layouts: dict[int, Hashable] = {}  # by the id of a living tensor
 
 
 @dataclass(kw_only=True)
@@ -81,6 +85,8 @@ class Backend(ABC):
     types: tuple[type, ...]
     """The base classes of the framework's models, tensors and devices."""
 
+    _tensors_take_attributes = False
+
     @abstractmethod
     def init_on_device(self, device: str, include_buffers: bool) -> AbstractContextManager[object]:
         """A block in which this thread's new parameters go to ``device``, or are deferred."""
@@ -103,6 +109,10 @@ class Backend(ABC):
     @abstractmethod
     def write(self, tensor: Any, values: Array) -> None:
         """Overwrite a real tensor's local values in place."""
+
+    def owns(self, thing: object) -> bool:
+        """Whether an object that is none of `types` is a model, tensor or device of this one's."""
+        return False
 
     def allocate(self, shape: Shape, dtype: DType, device: str) -> Array | DeviceBuffer:
         """Untouched, contiguous memory for one shard."""
@@ -134,6 +144,30 @@ class Backend(ABC):
     def rank(self) -> int | None:
         """This process's rank, if it has one."""
         return int(os.environ["RANK"]) if os.environ.get("RANK", "").isdigit() else None
+
+    def local_ranks(self) -> Sequence[int]:
+        """If this process drives several devices, their ranks in the meshes of the engine.
+
+        A tensor's local values are then the shards of these ranks, joined: along each dimension,
+        the indices that any of them holds, in order. The backend hands each device its part.
+        """
+        return ()
+
+    def keep_layout(self, tensor: Any, note: Hashable) -> None:
+        """Keep the core's note of the layout that a plan gave a tensor.
+
+        The default refers to the tensor weakly, and forgets the note if that is impossible.
+        """
+        if self._tensors_take_attributes:
+            setattr(tensor, _LAYOUT, note)
+            return
+        with suppress(TypeError):
+            weakref.finalize(tensor, _layouts.pop, id(tensor), None)
+            _layouts[id(tensor)] = note
+
+    def kept_layout(self, tensor: Any) -> Any:
+        """What `keep_layout` was given for the tensor, or ``None``."""
+        return _layouts.get(id(tensor)) or getattr(tensor, _LAYOUT, None)
 
     def _layers(self, model: Any) -> Iterable[tuple[str, Any]]:
         """Each layer, parents first, with the prefix of its tensors' names."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from hyperinit.core.errors import listing, warn
 from hyperinit.core.filling.targets import Target
@@ -45,7 +46,8 @@ def _apart(first: Recipe, second: Recipe) -> bool:
 def remember(model: object, skipped: Mapping[Target, str]) -> None:
     """A skipped tensor may still be loaded, so its warning waits until it is initialised."""
     if skipped and id(model) not in _skipped:
-        weakref.finalize(model, _skipped.pop, id(model), None)
+        with suppress(TypeError):  # A plugin's model may allow no weak reference.
+            weakref.finalize(model, _skipped.pop, id(model), None)
         _skipped[id(model)] = {}
     for target, source in skipped.items():
         _skipped[id(model)][target.info.name] = target.info.recipe, source

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from hyperinit.core.devices import is_among
 from hyperinit.core.errors import RecipeError, UsageError, listing, warn
@@ -85,8 +85,9 @@ def seeded(
     try:
         yield draw_keys(targets, seed)
     except BaseException:
-        _unfinished[id(model)] = seed
-        weakref.finalize(model, _unfinished.pop, id(model), None)
+        with suppress(TypeError):  # A plugin's model may allow no weak reference.
+            weakref.finalize(model, _unfinished.pop, id(model), None)
+            _unfinished[id(model)] = seed
         raise
     _unfinished.pop(id(model), None)
 

@@ -121,7 +121,7 @@ def install(backend: Backend, job: Job, memory: Array | DeviceBuffer) -> None:
         backend.write(target.info.tensor, memory)
     else:
         backend.install(target.info, memory, target.device)
-    remember_layout(target)
+    remember_layout(backend, target)
     job.done = True
 
 

@@ -18,11 +18,17 @@ from hyperinit.core.filling.casts import Casts
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.core.layout.patterns import Patterns
 from hyperinit.core.layout.plans import ShardPlan, planned_spec, segments_of, with_segments
-from hyperinit.core.layout.specs import Mesh, Partial, Replicate, Shard, TensorSpec, held_spans
+from hyperinit.core.layout.specs import (
+    Mesh,
+    Partial,
+    Replicate,
+    Shard,
+    TensorSpec,
+    held_spans,
+    joined_spans,
+)
 from hyperinit.core.names import Rename, carried, renamed
 from hyperinit.core.origins import renumbered
-
-_PLANNED = "_hyperinit_layout"
 
 
 @dataclass(eq=False)
@@ -36,6 +42,7 @@ class Target:
     device: str
     local: bool  # The tensor, or its recipe, has the local shape already.
     planned: bool  # The layout is a plan's, so the tensor will not know it by itself.
+    local_ranks: Sequence[int] = ()  # all whose shards this process holds, if it has several
 
     @property
     def info(self) -> TensorInfo:
@@ -76,7 +83,7 @@ class Target:
                 f"Tensor {self.name!r} is Partial, which can be described but not filled. "
                 "Make it sharded or replicated."
             )
-        return held_spans(self.spec, self.rank)
+        return joined_spans(self.spec, self.local_ranks or [self.rank])
 
     @cached_property
     def local_shape(self) -> Shape:
@@ -131,7 +138,7 @@ def find_targets(
     targets, matched = [], set[str]()
     for infos in tied.values():
         info = infos[0]
-        recalled = recall_layout(info.tensor)
+        recalled = recall_layout(backend, info.tensor)
         spec, own_rank = recalled or (info.spec, info.rank)
         own_rank = rank if own_rank is None else own_rank  # An engine without a process group.
         local = info.local or (spec.mesh is not None and info.recipe is None)
@@ -154,7 +161,14 @@ def find_targets(
             spec = replace(spec, dtype=final)
         names = [renamed(each.name, rename) for each in infos]
         place = device or default_device
-        targets.append(Target(infos, names, spec, own_rank or 0, place, local, planned))
+        if several := local_ranks_in(backend, info.spec):
+            own_rank = several[0]
+            if planned or info.local:
+                raise UsageError(
+                    f"This process holds several shards of {info.name!r}, which must then have "
+                    "its global shape and no segments."
+                )
+        targets.append(Target(infos, names, spec, own_rank or 0, place, local, planned, several))
 
     casts.warn_of_idle_patterns()
     if rename is not None:
@@ -162,6 +176,11 @@ def find_targets(
     if plan and (idle := [rule for rule in plan.rules if rule not in matched]):
         warn(f"The plan's pattern {listing(idle)} matches no tensor of the model.")
     return targets
+
+
+def local_ranks_in(backend: Backend, spec: TensorSpec) -> list[int]:
+    """The ranks of this process's devices in an engine's mesh, if it drives several."""
+    return [rank for rank in backend.local_ranks() if rank in spec.mesh.ranks] if spec.mesh else []
 
 
 def warn_if_renumbered(targets: Sequence[Target], *, loading: bool = False) -> None:
@@ -238,20 +257,20 @@ def _check_same_layout(
         )
 
 
-def remember_layout(target: Target) -> None:
-    """Note a plan's layout on the tensor, in built-in types so that it pickles on its own."""
+def remember_layout(backend: Backend, target: Target) -> None:
+    """Note a plan's layout for the tensor, in built-in types so that it pickles on its own."""
     spec = target.spec
     if target.planned and spec.mesh and spec.placements and max(spec.dims_mapping, default=-1) >= 0:
         ranks = spec.mesh.ranks if isinstance(spec.mesh.ranks, tuple) else None
         shards = [(p.dim, p.segments) if isinstance(p, Shard) else None for p in spec.placements]
-        note = (spec.shape, spec.mesh.names, spec.mesh.shape, ranks, shards, target.rank)
+        note = (spec.shape, spec.mesh.names, spec.mesh.shape, ranks, tuple(shards), target.rank)
         engines = (spec.split_order,) if target.info.spec.mesh else ()
-        setattr(target.info.tensor, _PLANNED, (*note, *engines))
+        backend.keep_layout(target.info.tensor, (*note, *engines))
 
 
-def recall_layout(tensor: Any) -> tuple[TensorSpec, int] | None:
+def recall_layout(backend: Backend, tensor: Any) -> tuple[TensorSpec, int] | None:
     """The layout and rank of a tensor that was filled under a plan."""
-    note = getattr(tensor, _PLANNED, None)
+    note = backend.kept_layout(tensor)
     if note is None:
         return None
     shape, names, sizes, ranks, shards, rank, *engines = note

@@ -265,6 +265,22 @@ def held_spans(spec: TensorSpec, rank: int) -> list[list[range]]:
     return held
 
 
+def joined_spans(spec: TensorSpec, ranks: Sequence[int]) -> list[list[range]]:
+    """For each dimension, the runs of indices that any of the ranks holds."""
+    if len(ranks) == 1:
+        return held_spans(spec, ranks[0])
+    joined: list[list[range]] = []
+    for held in zip(*(held_spans(spec, rank) for rank in ranks), strict=True):
+        runs: list[range] = []
+        for span in sorted(itertools.chain(*held), key=lambda span: span.start):
+            if runs and span.start <= runs[-1].stop:
+                runs[-1] = range(runs[-1].start, max(span.stop, runs[-1].stop))
+            else:
+                runs.append(span)
+        joined.append(runs)
+    return joined
+
+
 def _chunk(spans: list[range], part: int, parts: int) -> list[range]:
     """One of ``torch.chunk``'s parts of the spans laid end to end."""
     size = -(-sum(map(len, spans)) // parts)
