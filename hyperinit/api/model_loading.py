@@ -104,7 +104,7 @@ class _Load:
         """``optional`` are tensors that may be absent."""
         own, savers = self.known.registration.conventions, _conventions_in(entries)
         matches = self._match(targets, entries)
-        fitter = Fitter(targets, entries, own, savers, matches.unexpected, self.options.defer)
+        fitter = Fitter(targets, entries, own, savers, matches, self.options.defer)
         plan = plan_load(targets, matches, fitter, self.options.policies, optional)
         jobs.refuse_changes(targets, plan, self.device, self.options.add)
         plan.report.bytes_read = sum(fitter.reads)

@@ -13,12 +13,9 @@ from hyperinit.checkpoint.loading import casting
 from hyperinit.checkpoint.loading.combining import HeldPart, same_values, sample_of
 from hyperinit.checkpoint.loading.conventions import (
     Conventions,
-    convention,
-    is_hidden,
-    permutation,
-    translated,
 )
-from hyperinit.checkpoint.loading.names import Copy
+from hyperinit.checkpoint.loading.names import Copy, Matches
+from hyperinit.checkpoint.loading.orienting import Misfit, Orienter
 from hyperinit.checkpoint.stored.tensor_parallel import Parts, join_all, split_dims
 from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of, saver_of, scaling_of
 from hyperinit.core.filling.targets import Target
@@ -27,10 +24,6 @@ from hyperinit.core.recipes.joining import Spans, cut
 from hyperinit.core.recipes.kinds import unknown_in
 
 Entry: TypeAlias = StoredTensor | Parts
-
-
-class Misfit(Exception):
-    """One of the problems that a load reports together."""
 
 
 def untied(first: str, second: str) -> str:
@@ -52,12 +45,13 @@ class Fitter:
     entries: Mapping[str, Entry]
     own: Conventions
     savers: Mapping[str, Conventions]
-    unexpected: Sequence[str]
+    matches: Matches
     defer: bool = False  # The layout may still change, and nothing is to be read.
     reads: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._scales = casting.scales_among(self.unexpected)
+        self.orienter = Orienter(self.entries, self.matches, self.own, self.savers)
+        self._scales = casting.scales_among(self.matches.unexpected)
         self._known_dims = split_dims(
             [entry for entry in self.entries.values() if isinstance(entry, Parts)], {}
         )
@@ -69,7 +63,7 @@ class Fitter:
         for stored in entry.tensors if isinstance(entry, Parts) else [entry]:
             self._check_values(target, copy.key, stored)
         whole = self._joined(target, copy, entry) if isinstance(entry, Parts) else entry
-        recipe = self._oriented(target, copy, whole)
+        recipe = self.orienter.oriented(target, copy, whole)
         if isinstance(held := recipe_of(whole), HeldPart) and not (
             not self.defer
             and recipe is held
@@ -136,7 +130,7 @@ class Fitter:
         fits = [
             dim
             for dim in possible
-            if self._oriented(target, copy, parts.join(dim)).shape == target.spec.shape
+            if self.orienter.oriented(target, copy, parts.join(dim)).shape == target.spec.shape
         ]
         known = self._known_dims.get(parts)
         first, last = recipe_of(parts.tensors[0]), recipe_of(parts.tensors[-1])
@@ -151,30 +145,3 @@ class Fitter:
             )
         self._dims[parts] = fits[0] if fits else known
         return parts.join(self._dims[parts])
-
-    def _oriented(self, target: Target, copy: Copy, stored: StoredTensor) -> Recipe:
-        recipe, shape = recipe_of(stored), target.spec.shape
-        table = self.savers.get(saver_of(stored) or "")
-        own = convention(self.own, copy.role)
-        saved = own if table is None else convention(table, copy.role)
-        order = permutation(saved, own)
-        if order and len(shape) not in (len(order), len(order) + (own.extra_axis is not None)):
-            raise Misfit(
-                f"{target.info.name!r} has shape {shape}, but the frameworks' conventions for "
-                f"{copy.role} transpose {len(order)} dimensions."
-            )
-        if table is None and is_hidden(permutation(convention({}, copy.role), own), shape):
-            raise Misfit(
-                f"{copy.key!r} is a square weight, which frameworks store transposed or not, and "
-                "the checkpoint does not say which framework saved it. Pass saved_by=."
-            )
-        if copy.borrowed and order:
-            # The layer that saved it is gone, and with it the knowledge of its kind.
-            if is_hidden(order, shape):
-                raise Misfit(
-                    f"{copy.key!r} was tied to {target.info.name!r}, but whether it is stored "
-                    "transposed is not known. Add it to the checkpoint under the second name."
-                )
-            if recipe.shape == shape:
-                return recipe
-        return translated(recipe, saved, own, len(shape))

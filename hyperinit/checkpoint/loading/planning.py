@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 
 from hyperinit.checkpoint.loading.combining import same_bytes
 from hyperinit.checkpoint.loading.conventions import BATCH_COUNTER
-from hyperinit.checkpoint.loading.fitting import Fitter, Misfit
+from hyperinit.checkpoint.loading.diagnosis import Mismatch, explain_lack, explain_shapes
+from hyperinit.checkpoint.loading.fitting import Fitter
 from hyperinit.checkpoint.loading.names import Copy, Matches
+from hyperinit.checkpoint.loading.orienting import Misfit
 from hyperinit.checkpoint.loading.policies import Policy
 from hyperinit.checkpoint.loading.report import LoadReport
 from hyperinit.core.errors import MismatchError, listing, warn
@@ -62,11 +64,13 @@ def plan_load(
 ) -> LoadPlan:
     """Plan with global shapes only, so that every rank comes to the same verdict."""
     if not matches.copies:
+        wanted = [target for target in targets if target.info.persistent]
+        cause = explain_lack(wanted, (), [*fitter.entries], fitter.entries)
         raise MismatchError(
             "No name in the checkpoint matches one in the model. The checkpoint has "
             f"{listing(fitter.entries, 4) or 'no tensors'}, and the model "
-            f"{listing((target.name for target in targets), 4) or 'no tensors'}. "
-            "Pass rename= to give the model's tensors the checkpoint's names."
+            f"{listing((target.name for target in targets), 4) or 'no tensors'}."
+            + (f" {cause}" if wanted and fitter.entries else "")
         )
     planner = _Planner(fitter, policies, optional)
     for target in targets:
@@ -74,7 +78,7 @@ def plan_load(
             planner.decide(target, matches.copies.get(target, []))
         except Misfit as misfit:
             planner.misfits.append(str(misfit))
-    planner.finish(matches.unexpected)
+    planner.finish(matches)
     return planner.plan
 
 
@@ -84,7 +88,8 @@ class _Planner:
         self.plan = LoadPlan()
         self.report = self.plan.report
         self.misfits: list[str] = []
-        self.lacking: list[str] = []
+        self.mismatches: list[Mismatch] = []
+        self.lacking: list[Target] = []
         self.warn_of_differing_copies = functools.cache(fitter.warn_of_differing_copies)
 
     def decide(self, target: Target, copies: Sequence[Copy]) -> None:
@@ -124,7 +129,7 @@ class _Planner:
         elif policy == "skip" and target.deferred and target.has_values:
             self.plan.initial.append(target)
         elif policy == "error":
-            self.lacking.append(_described(target))
+            self.lacking.append(target)
 
     def _overlaps(self, target: Target, key: str, recipe: Recipe) -> bool:
         self.report.mismatched += target.own_names
@@ -134,11 +139,8 @@ class _Planner:
             self.plan.missing.append(target)
             return False
         if policy == "error" or len(recipe.shape) != len(shape):
-            where = "" if key == target.info.name else f" (as {key!r})"
-            raise Misfit(
-                f"{target.info.name!r} has shape {shape} in the model, and {recipe.shape} in the "
-                f"checkpoint{where}. {_shape_advice(target, recipe)}"
-            )
+            self.mismatches.append(Mismatch(target, key, recipe.shape))
+            return False
         for dim, segments in segments_of(target.spec).items():
             if recipe.shape[dim] != shape[dim] and max(segments) < shape[dim]:
                 raise Misfit(
@@ -155,8 +157,9 @@ class _Planner:
         self.plan.initial.append(target)
         self.report.initialized += target.own_names
 
-    def finish(self, unexpected: list[str]) -> None:
-        self.report.unexpected = unexpected
+    def finish(self, matches: Matches) -> None:
+        self.report.unexpected = unexpected = matches.unexpected
+        self.misfits += explain_shapes(self.mismatches, len(matches.copies))
         for target, recipes in self.plan.ties.items():
             try:
                 self.fitter.check_ties(target, recipes)
@@ -167,16 +170,14 @@ class _Planner:
             problems.append(f"{len(self.misfits) - _SHOWN} more tensors do not fit.")
         if self.lacking:
             more = f" and {len(self.lacking) - _SHOWN} more" if self.lacking[_SHOWN:] else ""
-            problems.append(
-                f"The checkpoint lacks {', '.join(self.lacking[:_SHOWN])}{more}. Pass "
-                "missing='init' or 'skip' to do without, or rename= or saved_by= if it has them "
-                "under other names."
-            )
+            names = ", ".join(map(_described, self.lacking[:_SHOWN]))
+            cause = explain_lack(self.lacking, matches.copies, unexpected, self.fitter.entries)
+            problems.append(f"The checkpoint lacks {names}{more}. {cause}")
         surplus = f"The model has no tensor for the checkpoint's {listing(unexpected, _SHOWN)}."
-        if unexpected and self.policies.unexpected == "error":
-            problems.append(f"{surplus} Pass unexpected='ignore' to do without.")
-        elif unexpected and self.lacking:
+        if unexpected and self.lacking:
             problems.append(surplus)
+        elif unexpected and self.policies.unexpected == "error":
+            problems.append(f"{surplus} Pass unexpected='ignore' to do without.")
         if problems:
             lines = "".join(f"\n- {problem}" for problem in problems)
             raise MismatchError(
@@ -187,6 +188,7 @@ class _Planner:
                 f"The model has no tensor for the checkpoint's {listing(unexpected)}. Pass "
                 "unexpected='ignore' if that is meant."
             )
+        self.fitter.orienter.warn_of_conv1d()
         if not self.fitter.defer:
             self.warn_of_differing_copies()
 
@@ -194,11 +196,3 @@ class _Planner:
 def _described(target: Target) -> str:
     name = target.info.name
     return repr(name) if name == target.name else f"{name!r} (as {target.name!r})"
-
-
-def _shape_advice(target: Target, recipe: Recipe) -> str:
-    if len(recipe.shape) != len(target.spec.shape):
-        return "Pass mismatched='init' to do without it."
-    if target.info.role == "linear.weight" and recipe.shape == target.spec.shape[::-1]:
-        return "If another framework saved it, say which with saved_by=."
-    return "Pass mismatched='overlap' to load what they have in common, or 'init'."

@@ -190,3 +190,37 @@ def test_mindspore_loads_by_parameter_name_where_that_is_not_the_path(tmp_path):
     load(model, tmp_path)
     run = FRAMEWORKS["mindspore"].run
     np.testing.assert_array_equal(run(model), run(saved))
+
+
+def normed(framework, inputs):
+    """A layer norm over two dimensions, and weight norm over each output."""
+    if framework == "torch":
+        from torch import nn
+
+        convolution = nn.utils.weight_norm(nn.Conv1d(3, 3, 1))
+        linear = nn.utils.weight_norm(nn.Linear(inputs, 2))
+        return nn.Sequential(nn.LayerNorm((3, inputs)), convolution, linear)
+    from paddle import nn
+
+    convolution = nn.utils.weight_norm(nn.Conv1D(3, 3, 1))
+    linear = nn.utils.weight_norm(nn.Linear(inputs, 2), dim=1)
+    return nn.Sequential(nn.LayerNorm((3, inputs)), convolution, linear)
+
+
+@pytest.mark.backend("torch", "paddle")
+@pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
+@pytest.mark.parametrize(("saver", "loader"), [("torch", "paddle"), ("paddle", "torch")])
+def test_norms_that_paddle_keeps_flat_are_reshaped(saver, loader):
+    import paddle
+    import torch
+
+    random, convert = np.random.default_rng(0), {"torch": torch.tensor, "paddle": paddle.to_tensor}
+    saved, model = normed(saver, 5), normed(loader, 5)
+    for tensor in saved.state_dict().values():
+        FRAMEWORKS[saver].assign(tensor, random.uniform(0.5, 2, tuple(tensor.shape)).astype("f4"))
+    load(model, saved.state_dict())
+    data = random.normal(size=(2, 3, 5)).astype("f4")
+    outputs = [each(convert[name](data)) for name, each in ((saver, saved), (loader, model))]
+    np.testing.assert_allclose(*(each.detach().numpy() for each in outputs), atol=1e-4)
+    with pytest.raises(HyperinitError, match=r"'2\.weight_g' has the norms of a square matrix"):
+        load(normed(loader, 2), normed(saver, 2).state_dict())
