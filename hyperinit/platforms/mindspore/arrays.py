@@ -10,6 +10,7 @@ from mindspore import Tensor
 
 from hyperinit.core.devices import neutral_device
 from hyperinit.core.dtypes import BFLOAT16, Array, DType
+from hyperinit.core.recipes.strided import Geometry
 from hyperinit.platforms.mindspore import internals
 from hyperinit.plugins import UsageError, as_dtype
 
@@ -30,11 +31,20 @@ def mindspore_dtype(dtype: DType) -> Any:
     return mindspore.bool_ if dtype.kind == "b" else getattr(mindspore, dtype.name)
 
 
+def local_tensor(tensor: Any) -> Any:
+    """The part of hyper-parallel's DTensor that this rank holds. Any other tensor is its own.
+
+    Its class moves between modules from version to version, so it is known by its attributes.
+    """
+    is_dtensor = hasattr(type(tensor), "to_local") and hasattr(type(tensor), "local_shape")
+    return tensor.to_local() if is_dtensor else tensor
+
+
 def to_array(tensor: Any) -> Array:
     """A real tensor's values. The array may share its memory."""
     if tensor.dtype == mindspore.bfloat16:  # With NumPy 2, asnumpy() raises.
         dense = tensor.contiguous()
-        mindspore.runtime.synchronize()  # get_bytes does not wait for operators.
+        internals.synchronize()  # get_bytes does not wait for operators.
         return np.frombuffer(dense.get_bytes(), BFLOAT16).reshape(tensor.shape)
     array: Array = tensor.asnumpy()
     return array
@@ -44,6 +54,14 @@ def to_tensor(array: Array, device: str = "cpu") -> Any:
     """A tensor that, on the CPU, shares a writable array's memory."""
     mindspore_dtype(array.dtype)
     return moved(Tensor.from_numpy(array), device)
+
+
+def place_in(base: Any, tensor: Any) -> Geometry | None:
+    """Where a real tensor lies in the memory of a contiguous one, if it does."""
+    alike = tensor.size and tensor.dtype == base.dtype
+    if not alike or tensor.untyped_storage().data_ptr() != base.untyped_storage().data_ptr():
+        return None
+    return Geometry(tensor.shape, tuple(tensor.stride()), tensor.storage_offset())
 
 
 def moved(tensor: Any, device: str) -> Any:

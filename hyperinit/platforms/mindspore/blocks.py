@@ -7,7 +7,6 @@ real tensors. Each takes the original first, and calls it in a thread that has n
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,8 +17,9 @@ from mindspore import Parameter, Tensor, nn
 from hyperinit.core.dtypes import FLOAT32
 from hyperinit.platforms.mindspore import deferred, draws, internals, replay
 from hyperinit.platforms.mindspore.arrays import as_shape, mindspore_dtype, moved, numpy_dtype
-from hyperinit.platforms.mindspore.current import BLOCKS, Block, Notes, recording
-from hyperinit.platforms.mindspore.modules import is_running_statistic
+from hyperinit.platforms.mindspore.errors import unusable
+from hyperinit.platforms.mindspore.host import HOST, MindSporeRecording
+from hyperinit.platforms.mindspore.innermost import BLOCKS, recording
 from hyperinit.platforms.mindspore.records import (
     Record,
     pending_recipe,
@@ -28,28 +28,29 @@ from hyperinit.platforms.mindspore.records import (
     waits,
     weight_recipe_of,
 )
-from hyperinit.platforms.mindspore.settling import settle
-from hyperinit.plugins import Uniform, Unwritten, as_dtype, patched
+from hyperinit.platforms.mindspore.roles import is_running_statistic
+from hyperinit.plugins import Uniform, Unwritten, as_dtype, cast
+from hyperinit.recording.blocks import Block, recording_for
+from hyperinit.recording.patching import SharedPatches, patched
+from hyperinit.recording.replay import warn_of_draw_now
 
 Function = Callable[..., Any]
 
 
 @contextmanager
 def init_on_device(device: str, include_buffers: bool) -> Iterator[None]:
-    if device == "meta":
-        internals.get_past_numpy_probe()
-    outer = recording()
-    notes = outer.notes if outer else Notes()
-    with BLOCKS.enter(Block(device, include_buffers, notes)):
-        try:
-            yield
-        finally:
-            if device == "meta" and not outer:
-                settle(notes)
+    if device == "meta" and not internals.operators_call_the_hook():
+        raise unusable("its operators do not call a tensor's __fallback__")
+    with (
+        _PATCHES.installed(),
+        recording_for(HOST, device, MindSporeRecording) as current,
+        BLOCKS.enter(Block(device, include_buffers, current)),
+    ):
+        yield
 
 
 @contextmanager
-def patches() -> Iterator[None]:
+def _patches() -> Iterator[None]:
     with ExitStack() as stack:
 
         def wrap(owner: Any, name: str, patch: Function, when: Function = recording) -> None:
@@ -86,6 +87,9 @@ def patches() -> Iterator[None]:
         yield
 
 
+_PATCHES = SharedPatches(_patches)
+
+
 def _block() -> Block:
     assert BLOCKS.current
     return BLOCKS.current
@@ -117,14 +121,14 @@ def _move(tensor: Any) -> None:
 
 def _init_tensor(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> None:
     record = record_of(args[0] if args else kwargs.get("input_data"))
-    if record is None:
+    if record is None or internals.has_layout_hooks(tensor):
         original(tensor, *args, **kwargs)
         return
     dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
     recipe = record.recipe
     original(tensor, shape=recipe.shape, dtype=mindspore_dtype(recipe.dtype), init=deferred.REFUSAL)
     same = dtype is None or as_dtype(dtype) == recipe.dtype
-    deferred.defer(tensor, record.view() if same else record.converted(dtype))
+    deferred.defer(tensor, record.alias() if same else record.copied(cast(recipe, dtype)))
 
 
 def _init_data(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -143,10 +147,9 @@ def _assign_value(original: Function, tensor: Any, value: Any) -> Any:
     record = record_of(value)
     if record is None:
         return original(tensor, value)
-    deferred.defer(tensor, record.view())
-    if not waits(record.recipe):  # It was real, and need not wait.
-        deferred.realize(tensor)
-    return tensor
+    if waits(record.recipe):
+        return deferred.defer(tensor, record.alias())
+    return replay.run_now(original, (tensor, value), {})
 
 
 def _data_property(original: Any) -> property:
@@ -168,58 +171,48 @@ def _call_method(name: str, original: Function, tensor: Any, *args: Any, **kwarg
     if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
         return replay.run_now(original, (tensor, *args), kwargs)
     # After ``x += y``, Python binds x to the result, so there is no need to write in place.
-    method = getattr(deferred.new_tensor(Record.of(recipe_of(tensor))), name.replace("__i", "__"))
+    method = getattr(deferred.new_tensor(recipe_of(tensor)), name.replace("__i", "__"))
     return method(*args, **kwargs)
 
 
 def _bernoulli_in_place(original: Function, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """The one random method that passes through no operator written in Python."""
     if not record_of(tensor):
-        draws.warn_of_fixed_draw("bernoulli_")
+        warn_of_draw_now("bernoulli_", draws.REAL_TARGET)
     return original(tensor, *args, **kwargs)
 
 
 def _note_cell(original: Function, cell: Any, *args: Any, **kwargs: Any) -> None:
     original(cell, *args, **kwargs)
-    _block().notes.cells[id(cell)] = cell
+    _block().recording.note_layer(cell)
     for name, parameter in internals.parameters(cell).items():  # A deep copy has some already.
-        _keep_statistic_real(name, parameter)
+        _treat_as_buffer(name, parameter)
 
 
 def _insert_parameter(
     original: Function, cell: Any, param_name: str, param: Any, *args: Any, **kwargs: Any
 ) -> None:
     original(cell, param_name, param, *args, **kwargs)
-    _keep_statistic_real(param_name, param)
+    _treat_as_buffer(param_name, param)
 
 
-def _keep_statistic_real(name: str, parameter: Any) -> None:
-    if is_running_statistic(name, parameter) and not _block().include_buffers:
-        record = record_of(parameter)
-        if record and not waits(record.recipe):
-            deferred.realize(parameter)
+def _treat_as_buffer(name: str, parameter: Any) -> None:
+    if is_running_statistic(name, parameter) and (storage := HOST.storage_of(parameter)):
+        storage.parameter = False
+        storage.kept |= _block().include_buffers
+        _block().recording.settle(storage)
 
 
 def _register_buffer(
     original: Function, cell: Any, name: str, tensor: Any, *args: Any, **kwargs: Any
 ) -> None:
     block = _block()
-    if block.include_buffers and isinstance(tensor, Tensor):
-        if block.device == "meta":
-            tensor = _deferred_buffer(tensor, block.notes)
-        elif pending_recipe(tensor) is None:
+    if isinstance(tensor, Tensor) and not internals.has_layout_hooks(tensor):
+        if block.defers:
+            tensor = block.recording.register_buffer(cell, tensor, block.include_buffers)
+        elif block.include_buffers and pending_recipe(tensor) is None:
             tensor = moved(tensor, block.device)
     original(cell, name, tensor, *args, **kwargs)
-
-
-def _deferred_buffer(tensor: Any, notes: Notes) -> Any:
-    if not record_of(tensor):  # A stand-in, since others may hold the real one.
-        if id(tensor) not in notes.buffers:
-            notes.buffers[id(tensor)] = tensor, deferred.new_tensor(Record.of(recipe_of(tensor)))
-        tensor = notes.buffers[id(tensor)][1]
-    if record := record_of(tensor):
-        record.storage.holder = record.storage.holder or weakref.ref(tensor)
-    return tensor
 
 
 def _init_embedding(original: Function, cell: Any, *args: Any, **kwargs: Any) -> None:
@@ -232,9 +225,8 @@ def _init_embedding(original: Function, cell: Any, *args: Any, **kwargs: Any) ->
             original(cell, *args[:5], **kwargs, padding_idx=row)  # It raises.
         cell.padding_idx = row
         table[row] = 0
-    alias = Record.of(recipe_of(table))
-    alias.twin = "embedding_table"
-    cell.init_tensor = deferred.new_tensor(alias)
+    cell.init_tensor = table.data
+    deferred.record(cell.init_tensor).twin = "embedding_table"
 
 
 def _run_primitive(original: Function, primitive: Any, name: str, args: Any) -> Any:
@@ -252,7 +244,7 @@ def _empty(original: Function, *sizes: Any, dtype: Any = None, **options: Any) -
     if not sizes or options.get("device") not in (None, "meta"):
         return original(*sizes, dtype=dtype, **options)
     shape = as_shape(sizes[0] if len(sizes) == 1 else sizes)
-    return deferred.new_tensor(Record.of(Unwritten(shape, numpy_dtype(dtype or FLOAT32))))
+    return deferred.new_tensor(Unwritten(shape, numpy_dtype(dtype or FLOAT32)))
 
 
 class _RecordingNumPy:
@@ -262,7 +254,7 @@ class _RecordingNumPy:
         return self if name == "random" and recording() else getattr(np, name)
 
     def uniform(self, low: float, high: float, size: Any) -> Any:
-        return deferred.new_tensor(Record.of(draws.drawn(Uniform(low, high), size)))
+        return deferred.new_tensor(draws.drawn(Uniform(low, high), size))
 
     def randn(self, *shape: int) -> Any:
-        return deferred.new_tensor(Record.of(draws.drawn(draws.STANDARD_NORMAL, shape)))
+        return deferred.new_tensor(draws.drawn(draws.STANDARD_NORMAL, shape))

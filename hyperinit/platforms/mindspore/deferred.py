@@ -8,7 +8,6 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -16,29 +15,30 @@ import numpy as np
 from mindspore import Parameter, Tensor
 from mindspore.common.initializer import Initializer, initializer
 
-from hyperinit.core.dtypes import Array
+from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.errors import warn
+from hyperinit.core.layout.boxes import Shape
 from hyperinit.core.recipes.indexing import is_basic
-from hyperinit.platforms.mindspore import internals, recorder, replay, writes
+from hyperinit.platforms.mindspore import internals, recorder, replay, views, writes
 from hyperinit.platforms.mindspore.arrays import mindspore_dtype, numpy_dtype, to_tensor
-from hyperinit.platforms.mindspore.current import outside_blocks, recording
+from hyperinit.platforms.mindspore.errors import cannot_move, label, still_deferred
+from hyperinit.platforms.mindspore.innermost import outside_blocks, recording
 from hyperinit.platforms.mindspore.records import (
     RECORD,
     Record,
     forget,
     pending_recipe,
-    recipe_of,
     record_of,
     values_now,
 )
-from hyperinit.plugins import Recipe, RecipeError
+from hyperinit.plugins import Recipe, RecipeError, cast
 
 
 class _Refusal(Initializer):
     """Stands where MindSpore looks for the initialiser that would fill the whole tensor."""
 
     def __call__(self, array: Array) -> NoReturn:
-        raise recorder.still_deferred(f"A tensor of shape {array.shape}")
+        raise still_deferred(array)
 
 
 REFUSAL = _Refusal()
@@ -48,32 +48,43 @@ class _NotCompilableError(RecipeError, NotImplementedError):
     """MindSpore's compiler swallows every other kind."""
 
 
-def hollow(recipe: Recipe) -> Any:
-    """An ordinary tensor without memory."""
-    return Tensor(shape=recipe.shape, dtype=mindspore_dtype(recipe.dtype), init=REFUSAL)
+def _without_memory(shape: Shape, dtype: DType) -> Any:
+    return Tensor(shape=shape, dtype=mindspore_dtype(dtype), init=REFUSAL)
 
 
-def defer(tensor: Any, record: Record) -> Any:
-    """Take away a tensor's memory, and let it be what the record says."""
+def defer(tensor: Any, new: Record, shape: Shape | None = None) -> Any:
+    """Take away a tensor's memory, and let it be what the record says.
+
+    ``shape`` is for a tensor that an engine has shrunk to one rank's part of the recipe.
+    """
+    recipe = new.recipe
     if old := record_of(tensor):
-        record.origin, record.root = old.origin, old.root
-    empty = hollow(record.recipe)
+        new.origin, new.root = old.origin, old.root
+        new.storage.kept |= old.storage.kept
+        shape = shape or (tensor.shape if old.recipe.shape == recipe.shape else None)
+    empty = _without_memory(shape or recipe.shape, recipe.dtype)
     internals.set_memory(tensor, empty)
     tensor.init = REFUSAL
     if isinstance(tensor, Parameter):
-        tensor.init_mode = empty
+        tensor.init_mode, new.storage.parameter = empty, True
+        vars(empty)[RECORD] = new  # hyper-parallel makes a DTensor of this tensor.
     if not isinstance(tensor, Deferred):
         tensor.__class__ = _deferred_class(tensor.__class__)
-    vars(tensor)[RECORD] = record
-    if isinstance(tensor, Parameter) or (old and old.storage.holder):
-        record.storage.holder = weakref.ref(tensor)
-    if block := recording():
-        block.notes.tensors[id(tensor)] = tensor
+    vars(tensor)[RECORD] = new
+    if current := recording():
+        current.note_storage(new.storage, tensor)
     return tensor
 
 
-def new_tensor(record: Record) -> Any:
-    return defer(hollow(record.recipe), record)
+def new_tensor(source: Record | Recipe) -> Any:
+    new = source if isinstance(source, Record) else Record.of(source)
+    return defer(_without_memory((), new.recipe.dtype), new)
+
+
+def record(tensor: Any) -> Record:
+    """The record of a tensor that is known to have one."""
+    found: Record = vars(tensor)[RECORD]
+    return found
 
 
 def release(tensor: Any, memory: Any) -> None:
@@ -87,17 +98,10 @@ def release(tensor: Any, memory: Any) -> None:
     forget(tensor)
 
 
-def realize(tensor: Any) -> None:
-    release(tensor, to_tensor(values_now(recipe_of(tensor))))
-
-
 def operate(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    return _as_tensors(recorder.operate(name, function, args, kwargs))
-
-
-def _as_tensors(results: Any) -> Any:
+    results = recorder.operate(name, function, args, kwargs)
     return replay.map_leaves(results, lambda x: new_tensor(x) if isinstance(x, Record) else x)
 
 
@@ -120,85 +124,84 @@ class Deferred(internals.TensorHooks):
         """``Parameter(tensor)`` asks the tensor's class for the new object."""
         if not issubclass(cls, Parameter):
             return Tensor(source, *args, **kwargs)
-        return _blank_parameter(_record(source).recipe)
+        return _blank_parameter(source)
 
     def _hyperinit_values(self: Any) -> Array:
         if not recording():
-            raise recorder.still_deferred(recorder.label(self))
-        return values_now(_record(self).recipe)
+            raise still_deferred(self)
+        return values_now(record(self).recipe)
 
     def asnumpy(self: Any) -> Array:
         values: Array = self._hyperinit_values()
-        record, block = _record(self), recording()
-        if block:
-            record.storage.lend(values, record.steps)
-            block.notes.lenders.append(record.storage)
+        writes.changing(record(self)).storage.lend(values, record(self).view)
         return values
 
     def get_bytes(self: Any) -> bytes:
         return bytes(self._hyperinit_values().tobytes())
 
     def to_dlpack(self: Any) -> NoReturn:
-        raise recorder.still_deferred(recorder.label(self))
+        raise still_deferred(self)
 
     def init_data(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not recording():
-            raise recorder.still_deferred(recorder.label(self))
+            raise still_deferred(self)
         return self
 
     def move_to(self: Any, to: str, blocking: bool = True) -> NoReturn:
-        raise recorder.cannot_move(self, to)
+        raise cannot_move(self, to)
 
     @property
     def data(self: Any) -> Any:
-        return new_tensor(_record(self).view())
+        return new_tensor(record(self).alias())
 
     @data.setter
     def data(self: Any, value: Any) -> None:
         self.assign_value(value)
 
     def assign_value(self: Any, value: Any) -> Any:
-        return self if value is self else defer(self, writes.replacement(_record(self), value))
+        if not recording() and pending_recipe(value) is None:
+            release(self, value)  # Real values for all of it leave nothing to record.
+        elif value is not self:
+            defer(self, writes.replacement(record(self), value), value.shape)
+        return self
 
     def set_(self: Any, source: Any) -> Any:
         return self.assign_value(source)
 
     def set_dtype(self: Any, dtype: Any) -> Any:
-        defer(self, _record(self).converted(numpy_dtype(dtype)))
+        defer(self, record(self).copied(cast(record(self).recipe, numpy_dtype(dtype))))
         return dtype
 
     def contiguous(self: Any) -> Any:
-        return self
+        geometry = record(self).geometry  # MindSpore also copies what starts at an offset.
+        return self if geometry.is_all_of(self.shape) else new_tensor(record(self).copied())
 
     def __getitem__(self: Any, index: Any) -> Any:
         if is_basic(basic := writes.plain_index(index)):
-            return new_tensor(_record(self).view(writes.indexing(basic)))
+            return new_tensor(record(self).viewed(views.indexing(basic)))
         return operate("__getitem__", operator.getitem, (self, index), {})
 
     def __setitem__(self: Any, index: Any, value: Any) -> None:
-        writes.set_item(_record(self), index, value)
+        writes.set_item(record(self), index, value)
 
     def __copy__(self: Any) -> Any:
-        return new_tensor(Record.of(_record(self).recipe))
+        return new_tensor(record(self).copied())
 
     copy = __copy__
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
-        record, twin = _record(self), copy.copy(self)
-        memo[id(self)] = twin
+        memo[id(self)] = new = copy.copy(self)
         for name, value in vars(self).items():
-            if name not in vars(twin):
-                vars(twin)[name] = copy.deepcopy(value, memo)
-        _record(twin).twin = record.twin
-        _record(twin).origin = None if recording() else record.origin
-        if record.storage.holder:
-            _record(twin).storage.holder = weakref.ref(twin)
-        return twin
+            if name not in vars(new):
+                vars(new)[name] = copy.deepcopy(value, memo)
+        record(new).twin = record(self).twin
+        record(new).origin = None if recording() else record(self).origin
+        return new
 
     def __reduce_ex__(self: Any, protocol: object) -> NoReturn:
         raise RecipeError(
-            f"{recorder.label(self)} is deferred, and recipes cannot be pickled. Materialise the "
-            "model first, or build it in the process that needs it."
+            f"{label(self)} is deferred, and recipes cannot be pickled. Materialise the model "
+            "first, or build it in the process that needs it."
         )
 
     def __repr__(self: Any) -> str:
@@ -211,19 +214,19 @@ class Deferred(internals.TensorHooks):
 class DeferredParameter(Deferred):
     __slots__ = ()
 
-    # A compiled function would compute with zeros. The compiler asks most parameters for
-    # ``__self__``, and lets our error through. It asks all for their name, and gives up with an
-    # error of its own.
+    # A compiled function would compute with zeros, so these two properties stop the compiler.
+    # It asks most parameters for ``__self__``, and lets our error through. It asks all of them
+    # for their name, but then raises an error of its own, so the reason comes as a warning too.
     @property
     def __self__(self: Any) -> NoReturn:
         if internals.is_asked_by_compiler():
-            raise _NotCompilableError(recorder.still_deferred(recorder.label(self)))
+            raise _NotCompilableError(still_deferred(self))
         raise AttributeError("__self__")
 
     @property
     def name(self: Any) -> Any:
         if internals.is_asked_by_compiler():
-            warn(str(error := recorder.still_deferred(recorder.label(self))))
+            warn(str(error := still_deferred(self)))
             raise error
         return Parameter.name.fget(self)
 
@@ -236,48 +239,42 @@ class DeferredParameter(Deferred):
             return Parameter.set_data(self, data)  # It raises.
         if not isinstance(data, Tensor):
             data = to_tensor(np.array(data, numpy_dtype(self.dtype)))
-        if not recording() and pending_recipe(data) is None:
-            # Real values for all of it, as from load_param_into_net, leave nothing to record.
-            release(self, data if data.dtype == self.dtype else data.astype(self.dtype))
-        else:
-            record = writes.replacement(_record(self), data)
-            defer(self, record if data.dtype == self.dtype else record.converted(self.dtype))
+        dtype = self.dtype
+        if data.dtype != dtype and pending_recipe(data) is None and not recording():
+            data = data.astype(dtype)
+        if self.assign_value(data).dtype != dtype:
+            self.set_dtype(dtype)
         self.sliced = slice_shape
         return self
 
     def clone(self: Any, init: Any = "same") -> Any:
-        twin = Parameter.clone(self)
+        new = Parameter.clone(self)
         if isinstance(init, str) and init == "same":
-            return twin
+            return new
         values = initializer(init, self.shape, self.dtype)
         if recording():
-            return twin.set_data(values)
+            return new.set_data(values)
         # An optimizer's state is no part of the model, so MindSpore fills it at its first use.
-        release(twin, values)
-        return twin
+        release(new, values)
+        return new
 
     def copy(self: Any) -> Any:
         return self.clone()
 
     def __copy__(self: Any) -> Any:
-        twin = _blank_parameter(_record(self).recipe)
+        new = _blank_parameter(self)
         with outside_blocks():
             Parameter.__init__(
-                twin, twin.init_mode, self.name, self.requires_grad, self.layerwise_parallel
+                new, new.init_mode, self.name, self.requires_grad, self.layerwise_parallel
             )
-        return twin
+        return new
 
     def __repr__(self: Any) -> str:
         return str(Parameter.__str__(self))
 
 
-def _record(tensor: Any) -> Record:
-    record: Record = vars(tensor)[RECORD]
-    return record
-
-
-def _blank_parameter(recipe: Recipe) -> Any:
-    """A deferred parameter whose ``__init__`` has yet to run."""
+def _blank_parameter(source: Any) -> Any:
+    """A deferred parameter with a tensor's values, whose ``__init__`` has yet to run."""
     with outside_blocks():
         parameter = Parameter.__new__(Parameter, 0)
-    return defer(parameter, Record.of(recipe))
+    return defer(parameter, Record.of(record(source).recipe), source.shape)

@@ -24,6 +24,8 @@ from hyperinit.plugins import Draw, Normal, Pointwise, Recipe, Replay, Sampler, 
 
 STANDARD_NORMAL, _UNIT = Normal(0.0, 1.0), Uniform(0.0, 1.0)
 
+REAL_TARGET = "wrote to a real tensor, whose values must be fixed now"
+
 _RANDOM = re.compile(r"Rand|Bernoulli|Cauchy|Multinomial|Poisson|Uniform|Normal(?!ize)")
 
 
@@ -49,14 +51,6 @@ def recipe_for(
             "values come from materialize's seed. To keep them, draw them outside the block."
         )
     return recipe
-
-
-def warn_of_fixed_draw(name: str) -> None:
-    warn(
-        f"The model's code ran {name} while it was being deferred. Its random values were fixed "
-        "now from MindSpore's generator, so materialize's seed has no effect on them. Call "
-        "mindspore.set_seed alike on every rank."
-    )
 
 
 def drawn(distribution: Distribution, shape: Any, dtype: Any = None) -> Recipe:

@@ -19,7 +19,7 @@ from hyperinit.core.errors import warn
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.core.random.stream import Distribution
 from hyperinit.platforms.mindspore import internals
-from hyperinit.platforms.mindspore.current import outside_blocks
+from hyperinit.platforms.mindspore.innermost import outside_blocks
 from hyperinit.plugins import (
     Constant,
     Draw,

@@ -8,7 +8,7 @@ import inspect
 import io
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
 from typing import Any
 
@@ -22,18 +22,23 @@ from mindspore.ops import auto_generate as _operators
 
 from hyperinit.plugins import patched
 
+_primitives = importlib.import_module("mindspore.ops.primitive")
 _seeds = importlib.import_module("mindspore.common.seed")  # A function hides its name.
 
 fans = _initializers._calculate_fan_in_and_fan_out
 fan = _initializers._calculate_correct_fan
 gain = _initializers._calculate_gain
 
+as_strided = _operators.as_strided
+# mindspore.runtime.synchronize logs an error on the CPU, and its first call there does not wait.
+synchronize = _primitives._pynative_executor.sync
+
 BATCH_NORMS = (_BatchNorm, _NormBase)
 INSTANCE_NORMS = (_InstanceNorm,)
 
 # What a block replaces, as owner and name.
 PARAMETER_ARGUMENTS = (Parameter, "_get_parameter_new_args")
-RUN_OPERATOR = (importlib.import_module("mindspore.ops.primitive"), "_run_op")
+RUN_OPERATOR = (_primitives, "_run_op")
 EMPTY = (importlib.import_module("mindspore.ops.functional_overload"), "_empty_instance")
 # The operators behind ``mint`` that are handed a generator's state, by name.
 SEEDED_OPERATORS = {
@@ -60,8 +65,8 @@ RECURRENT_MODULES = [
 
 _WRAPPER_MODULES = ("mindspore.nn.wrap.", "mindspore.parallel.", "mindspore.train.amp")
 _WRAPPED = ("network", "_network", "_backbone")
-_MEMBERS = ("_params", "_buffers", "_cells")
-_REGISTRIES = (*_MEMBERS, "_params_list", "_primitives")
+TABLES = ("_params", "_buffers", "_cells")
+_NOT_ATTRIBUTES = {*TABLES, "_params_list", "_primitives"}
 
 
 class TensorHooks:
@@ -89,8 +94,23 @@ class TensorHooks:
 
 
 @functools.cache
-def get_past_numpy_probe() -> None:
-    """With NumPy 2, MindSpore's first look at a number fails, and that operator misses the hook."""
+def check() -> None:
+    """Raise ``AttributeError`` if this MindSpore lacks a name that is overridden or used later."""
+    overridden = [(Tensor, name) for name in vars(TensorHooks) if not name.startswith("__")]
+    seeds = [
+        (_seeds, name) for name in ("_GLOBAL_SEED", "_KERNEL_SEED", "keyConstant", "_truncate_seed")
+    ]
+    for owner, name in (PARAMETER_ARGUMENTS, RUN_OPERATOR, EMPTY, *overridden, *seeds):
+        getattr(owner, name)
+    if not {"Randn", "RandExt", "NormalFloatFloat", "InplaceNormal", "InplaceUniform"} <= set(
+        SEEDED_OPERATORS
+    ):
+        raise AttributeError("its random operators take their seeds in another way")
+
+
+@functools.cache
+def operators_call_the_hook() -> bool:
+    """It starts MindSpore's runtime, so it must wait until the user has chosen a device."""
 
     class Decoy(TensorHooks, Tensor):
         def _hyperinit_operate(self, *args: Any) -> Any:
@@ -98,8 +118,10 @@ def get_past_numpy_probe() -> None:
 
     decoy = Tensor(0.0)
     decoy.__class__ = Decoy
+    # With NumPy 2, MindSpore's first look at a number fails, and that operator misses the hook.
     with suppress(RuntimeError, SystemError), redirect_stderr(io.StringIO()):
         mindspore.ops.mul(decoy, 2)
+    return mindspore.ops.mul(decoy, 2) is decoy
 
 
 def is_asked_by_compiler() -> bool:
@@ -130,28 +152,29 @@ def children(cell: Any) -> Mapping[str, Any]:
     return vars(cell).get("_cells") or {}
 
 
-def convert_registries(cell: Any, kind: type) -> Iterator[Any]:
-    """A cell's dictionaries of parameters, buffers and children, each made one of this class."""
-    for name in _MEMBERS:
-        if (registry := vars(cell).get(name)) is not None:
-            if not isinstance(registry, kind):
-                registry = vars(cell)[name] = kind(registry)
-            yield registry
+def operators(cell: Any) -> Iterable[Any]:
+    return (vars(cell).get("_primitives") or {}).values()
 
 
-def attributes(cell: Any) -> Iterator[tuple[str, Any]]:
-    """All else that a cell holds."""
-    return ((name, value) for name, value in vars(cell).items() if name not in _REGISTRIES)
+def attributes(cell: Any) -> list[tuple[str, Any]]:
+    """All else that a cell holds, less what cannot hold a tensor."""
+    return [
+        (name, value)
+        for name, value in vars(cell).items()
+        if value is not None
+        and not isinstance(value, int | str | mindspore.ops.Primitive)
+        and name not in _NOT_ATTRIBUTES
+    ]
 
 
 def is_persistent(cell: Any, buffer: str) -> bool:
     return buffer not in cell._non_persistent_buffers_set
 
 
-def is_wrapped(cell: Any, child: str) -> bool:
+def is_wrapped(layer: Any, child: str) -> bool:
     """Whether a child is the model inside one of MindSpore's wrappers."""
     return child in _WRAPPED and any(
-        base.__module__.startswith(_WRAPPER_MODULES) for base in type(cell).__mro__
+        base.__module__.startswith(_WRAPPER_MODULES) for base in type(layer).__mro__
     )
 
 

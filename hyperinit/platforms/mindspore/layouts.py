@@ -1,59 +1,144 @@
-"""Reads how a parameter is sharded: from ``hsdp_init_index``, ``layout`` or ``Cell.shard``."""
+"""Reads how a parameter is sharded: by a layout, by hyper-parallel's ``hsdp``, or by both."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from mindspore import Parameter, communication
 
 from hyperinit import Mesh, Replicate, Shard, TensorSpec
+from hyperinit.core.errors import warn
 from hyperinit.core.layout import boxes
-from hyperinit.core.layout.specs import Placement, as_int
+from hyperinit.core.layout.specs import Placement, as_int, held_spans
 from hyperinit.core.random.stream import derive_key
 from hyperinit.core.recipes.base import Mosaic, Reshape, View
-from hyperinit.core.recipes.kinds import Cast
-from hyperinit.platforms.mindspore.recorder import label
-from hyperinit.platforms.mindspore.records import record_of
+from hyperinit.core.recipes.kinds import Cast, draws_in
+from hyperinit.platforms.mindspore import internals
+from hyperinit.platforms.mindspore.arrays import local_tensor
+from hyperinit.platforms.mindspore.errors import label
+from hyperinit.platforms.mindspore.ranks import process_rank
+from hyperinit.platforms.mindspore.records import pending_recipe, record_of
 from hyperinit.plugins import Constant, Draw, Pointwise, Recipe, Replay, Sampler, UsageError
 
-_GLOBAL_SHAPE = "_hyperinit_global_shape"
+_GLOBAL_SHAPE = "_hyperinit_global_shape"  # of a tensor that was filled with a slice
 _VIRTUAL_AXIS = "interleaved_parallel"
 
 
-def spec_of(tensor: Any, shape: Sequence[int]) -> TensorSpec:
-    """A tensor's global shape and layout, given the shape that it has or is about to have."""
-    layout = _layout_of(tensor) if block_index(tensor) is None else None
-    if layout is None:
-        return TensorSpec(shape, tensor.dtype)
-    mesh, splits = _arrangement(layout, len(shape), label(tensor))
-    placements: list[Placement] = [Replicate()] * len(mesh.shape)
-    for dim, axes in enumerate(splits):
-        for axis in axes:
-            placements[axis] = Shard(dim)
-    if is_sliced(tensor):
-        parts = [math.prod(mesh.shape[axis] for axis in axes) for axes in splits]
-        even = [size * count for size, count in zip(shape, parts, strict=True)]
-        shape = vars(tensor).get(_GLOBAL_SHAPE, even)
-    order = [axis for axes in splits for axis in axes]
-    nested = any(axes != sorted(axes) for axes in splits)
-    order += [axis for axis in range(len(mesh.shape)) if axis not in order]
-    return TensorSpec(shape, tensor.dtype, mesh, placements, split_order=order if nested else None)
+class Part(NamedTuple):
+    """What `TensorInfo` says of the part of a tensor that this rank holds."""
+
+    spec: TensorSpec
+    rank: int | None = None
+    recipe: Recipe | None = None
+    local: bool = False
 
 
-def is_sliced(tensor: Any) -> bool:
-    """Whether a tensor with a layout holds a rank's slice, rather than all of its values."""
-    marked = _GLOBAL_SHAPE in vars(tensor) or getattr(tensor, "sliced", False)
-    return marked and not tensor.has_init and not record_of(tensor)
+class _Grid(NamedTuple):
+    mesh: Mesh
+    splits: list[list[int]]  # for each dimension, the axes that split it, outermost first
+    rank: int | None
+
+    def spec(self, shape: Sequence[int], dtype: object) -> TensorSpec:
+        dims = {axis: dim for dim, axes in enumerate(self.splits) for axis in axes}
+        every = range(len(self.mesh.shape))
+        placements: list[Placement] = [Shard(dims[a]) if a in dims else Replicate() for a in every]
+        nested = any(axes != sorted(axes) for axes in self.splits)
+        order = [*dims, *(axis for axis in every if axis not in dims)] if nested else None
+        return TensorSpec(shape, dtype, self.mesh, placements, split_order=order)
+
+    def grown(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The global shape that even parts of this shape make."""
+        counts = (math.prod(self.mesh.shape[axis] for axis in axes) for axes in self.splits)
+        return tuple(size * count for size, count in zip(shape, counts, strict=True))
+
+
+def spec_of(tensor: Any) -> TensorSpec:
+    """Unlike `part_of`, this shows the layout of a real tensor that has not been sliced."""
+    if _block_index(tensor) is not None and not _block_count(tensor):
+        return TensorSpec(tensor.shape, tensor.dtype)
+    spec = part_of(tensor).spec
+    grid = None if spec.mesh or _block_index(tensor) is not None else _grid_of(tensor)
+    return grid.spec(spec.shape, spec.dtype) if grid else spec
+
+
+def part_of(tensor: Any) -> Part:
+    local, index = local_tensor(tensor), _block_index(tensor)
+    if local is not tensor:
+        return _part_of_dtensor(tensor, local, index)
+    recipe, whole = pending_recipe(tensor), vars(tensor).get(_GLOBAL_SHAPE)
+    if index is not None:
+        count = _block_count(tensor)
+        if recipe and recipe.shape == tensor.shape:
+            return _as_block(recipe, index, count or max(index + 1, 2))
+        grid = (
+            _with_blocks(None, len(tensor.shape), index, count)
+            if count and (recipe or whole)
+            else None
+        )
+    else:
+        grid = _grid_of(tensor)
+    if grid and recipe:
+        return Part(grid.spec(recipe.shape, tensor.dtype), grid.rank, recipe)
+    if grid and (whole or getattr(tensor, "sliced", False)):
+        return Part(grid.spec(whole or grid.grown(tensor.shape), tensor.dtype), grid.rank)
+    return Part(TensorSpec((recipe or tensor).shape, tensor.dtype), None, recipe)
+
+
+def _part_of_dtensor(tensor: Any, local: Any, index: int | None) -> Part:
+    grid = _grid_of(tensor)
+    if grid is None:
+        raise UsageError(f"{label(tensor)} is a DTensor without a layout.")
+    if index is not None:
+        grid = _with_blocks(grid, len(local.shape), index, tensor.hsdp_effective_shard_size)
+    spec = grid.spec(grid.grown(local.shape), local.dtype)
+    recipe = pending_recipe(local, spec.shape)
+    fits = recipe is None or recipe.shape in (spec.shape, local.shape)
+    if not fits or (index is None and tuple(tensor.shape) != spec.shape):
+        raise UsageError(
+            f"{label(tensor)} has the shape {(recipe or tensor).shape}, which parts of shape "
+            f"{local.shape} on {grid.mesh} do not make. A DTensor must be split evenly."
+        )
+    if recipe is None or recipe.shape == spec.shape:
+        return Part(spec, grid.rank, recipe)
+    if recipe.random and all(draw.shape == spec.shape for draw in draws_in(recipe)):
+        # The engine has cut it from the whole tensor, as distribute_tensor does.
+        region = tuple(runs[0] for runs in held_spans(spec, grid.rank or 0))
+        return Part(spec, grid.rank, Constant(spec.shape, spec.dtype, 0).overwrite(region, recipe))
+    return Part(spec, grid.rank, recipe, local=True)
 
 
 def mark_sliced(tensor: Any, spec: TensorSpec) -> None:
-    if spec.mesh and block_index(tensor) is None:
-        vars(tensor)[_GLOBAL_SHAPE] = spec.shape
-        tensor.sliced = True
+    if _block_index(tensor) is None or _block_count(tensor):
+        vars(tensor)[_GLOBAL_SHAPE], tensor.sliced = spec.shape, True
+
+
+def warn_if_an_operator_splits(layer: Any, tensor: Any) -> None:
+    """For a weight that is filled whole. Only the compiler knows which operand it will be."""
+    for operator in internals.operators(layer) if len(tensor.shape) > 1 else ():
+        weights = slice(1) if operator.name.startswith(("Gather", "Embedding")) else slice(1, 2)
+        cuts = operator.attrs.get("in_strategy", ())[weights]
+        maps = [
+            each["tensor_map"]
+            for each in operator.attrs.get("in_layout", ())[weights]
+            if isinstance(each, dict)
+        ]
+        if any(n != 1 for each in cuts for n in each) or any(
+            a != -1 for each in maps for a in each
+        ):
+            warn(
+                f"{type(layer).__name__}'s operator {operator.name} has a shard strategy, but its "
+                "weight has no layout, so every rank gets all of it. Give the parameter a layout "
+                "that matches the strategy."
+            )
+
+
+def _grid_of(tensor: Any) -> _Grid | None:
+    layout = _layout_of(tensor)
+    return None if layout is None else _grid(layout, len(tensor.shape), label(tensor))
 
 
 def _layout_of(tensor: Any) -> Mapping[str, Any] | None:
@@ -91,8 +176,7 @@ def _as_mapping(layout: Any, what: str) -> Mapping[str, Any]:
     return mapping
 
 
-def _arrangement(layout: Mapping[str, Any], ndim: int, what: str) -> tuple[Mesh, list[list[int]]]:
-    """The mesh, and for each dimension the axes that split it, outermost first."""
+def _grid(layout: Mapping[str, Any], ndim: int, what: str) -> _Grid:
     sizes, tensor_map = list(layout["device_matrix"]), list(layout["tensor_map"])
     names, ranks = list(layout.get("alias_name") or ()), layout.get("rank_list")
     entries = [entry if isinstance(entry, list | tuple) else [entry] for entry in tensor_map]
@@ -109,9 +193,11 @@ def _arrangement(layout: Mapping[str, Any], ndim: int, what: str) -> tuple[Mesh,
         del sizes[-1], names[-1]
         splits = [[axis for axis in axes if axis < len(sizes)] for axes in splits]
         ranks = ranks and ranks[: math.prod(sizes)]
-    if ranks is None:
-        ranks = range(math.prod(sizes))
-    return _mesh(tuple(ranks), tuple(sizes), tuple(names)), splits
+    rank, size = process_rank(), math.prod(sizes)
+    if ranks is None or list(ranks) == list(range(size)):  # It stands for each pipeline stage.
+        first = (rank or 0) // size * size
+        ranks = range(first, first + size)
+    return _Grid(_mesh(tuple(ranks), tuple(sizes), tuple(names)), splits, rank)
 
 
 @cache
@@ -119,7 +205,7 @@ def _mesh(ranks: tuple[int, ...], sizes: tuple[int, ...], names: tuple[str, ...]
     return Mesh.from_ranks(np.reshape(ranks, sizes), names)
 
 
-def block_index(tensor: Any) -> int | None:
+def _block_index(tensor: Any) -> int | None:
     index = getattr(tensor, "hsdp_init_index", None)
     if index is None or not tensor.shape:
         return None
@@ -128,12 +214,28 @@ def block_index(tensor: Any) -> int | None:
     return index
 
 
-def as_block(recipe: Recipe, index: int) -> tuple[TensorSpec, Recipe]:
-    """A layout whose rank ``index`` holds that block along dimension 0, and its global recipe.
+def _block_count(tensor: Any) -> int | None:
+    """How many blocks ``hsdp`` has cut a tensor into, if that can be told."""
+    if count := getattr(tensor, "hsdp_effective_shard_size", None):
+        return int(count)
+    record = record_of(tensor)
+    whole = record.recipe.shape if record else vars(tensor).get(_GLOBAL_SHAPE, tensor.shape)
+    return None if whole == tensor.shape else whole[0] // max(tensor.shape[0], 1)
 
-    The number of blocks is unknown, and no value depends on it. The other blocks are left zero.
-    """
-    count, rows = max(index + 1, 2), recipe.shape[0]
+
+def _with_blocks(grid: _Grid | None, ndim: int, index: int, count: int) -> _Grid:
+    """``hsdp`` cuts each part again, along dimension 0. The ranks become places in this mesh."""
+    if grid is None:
+        return _Grid(Mesh(hsdp=count), [[0], *([] for _ in range(1, ndim))], index)
+    mesh, (rows, *rest), rank = grid
+    finer = Mesh(**dict(zip(mesh.names, mesh.shape, strict=True)), hsdp_block=count)
+    place = mesh.ranks.index(rank or 0) * count + index % count
+    return _Grid(finer, [[*rows, len(mesh.shape)], *rest], place)
+
+
+def _as_block(recipe: Recipe, index: int, count: int) -> Part:
+    """For a recipe of one block's shape. The other blocks are left zero, and never read."""
+    rows = recipe.shape[0]
     spec = TensorSpec((count * rows, *recipe.shape[1:]), recipe.dtype, Mesh(hsdp=count), Shard(0))
     region = (range(index * rows, (index + 1) * rows), *boxes.whole(recipe.shape[1:]))
 
@@ -157,7 +259,7 @@ def as_block(recipe: Recipe, index: int) -> tuple[TensorSpec, Recipe]:
                 return Replay(source.shape, source.dtype, source.name, source.run, inputs)
         return source
 
-    return spec, Constant(spec.shape, recipe.dtype, 0).overwrite(region, moved(recipe))
+    return Part(spec, index, Constant(spec.shape, recipe.dtype, 0).overwrite(region, moved(recipe)))
 
 
 def _block_of_draw(draw: Draw, index: int) -> Recipe:

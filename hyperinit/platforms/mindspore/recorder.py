@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -13,10 +14,12 @@ from mindspore import Tensor, ops
 from hyperinit.core.dtypes import FLOAT32, DType, is_floating
 from hyperinit.core.recipes.indexing import write_index
 from hyperinit.core.recipes.joining import concatenated_if_alike
+from hyperinit.core.recipes.kinds import Cast
 from hyperinit.platforms.mindspore import draws, internals, replay, views, writes
 from hyperinit.platforms.mindspore.arrays import numpy_dtype
-from hyperinit.platforms.mindspore.current import recording
-from hyperinit.platforms.mindspore.records import Record, Step, recipe_of, record_of
+from hyperinit.platforms.mindspore.errors import cannot_move, still_deferred
+from hyperinit.platforms.mindspore.innermost import recording
+from hyperinit.platforms.mindspore.records import Record, recipe_of, record_of
 from hyperinit.plugins import (
     Constant,
     Pointwise,
@@ -26,6 +29,7 @@ from hyperinit.plugins import (
     Unwritten,
     cast,
 )
+from hyperinit.recording.replay import warn_of_draw_now
 
 Operand = Recipe | float
 
@@ -33,19 +37,6 @@ _EMPTIED = (
     "was given new memory by to_empty(), and nothing wrote it. Leave that call out: materialize "
     "allocates."
 )
-_OTHER_VIEWS = re.compile(r"View|^(Split|Chunk|Narrow|Slice|Squeeze|Flatten|Transpose|Expand)")
-
-
-def still_deferred(what: str) -> RecipeError:
-    return RecipeError(
-        f"{what} has no values yet, because it was built under hyperinit.init_empty_weights(). "
-        "Call hyperinit.materialize(model) or hyperinit.load(model, checkpoint) first."
-    )
-
-
-def label(tensor: Any) -> str:
-    name = getattr(tensor, "name", None)
-    return f"Parameter {name!r}" if name else f"A tensor of shape {tensor.shape}"
 
 
 def _scaled(operand: Operand, alpha: float) -> Operand:
@@ -99,41 +90,41 @@ def operate(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     in_place, primitive = name.startswith("Inplace"), None
-    if args and isinstance(args[0], ops.Primitive):  # The older way to call.
+    if isinstance(args[0], ops.Primitive):  # The older way to call: primitive, name, arguments.
         primitive = args[0]
         in_place = internals.has_effect(primitive, "mem")
         if in_place and not name.startswith(("Assign", "Scatter", "Inplace")):
             raise _unrecordable(name) if recording() else _first_deferred(args, kwargs)
         function, args = partial(_call_primitive, function, primitive, in_place), args[2]
-    target = record_of(args[0])
     random = draws.is_random(name, primitive)
-    if in_place and target:
+    if in_place and (target := record_of(args[0])):
         change = (
             partial(_redrawn, name, args, kwargs)
             if random
             else partial(_changed, name, function, args[1:], kwargs)
         )
-        writes.write(target, change)
+        writes.write(target, change, args[1:], kwargs)
         return args[0]
-    if not in_place and (result := _structure(name, args, kwargs)) is not None:
-        return result
-    if not recording():
-        raise _first_deferred(args, kwargs)
-    if random and not in_place and (recipe := draws.recipe_for(name, primitive, args, kwargs)):
-        return Record.of(recipe)
-    if random:
-        draws.warn_of_fixed_draw(name)
-    # A real tensor may have views, so a write cannot defer it.
-    if random or in_place:
-        return replay.run_now(function, args, kwargs)
-    results = replay.replay(name, function, args, kwargs)
-    if target and _OTHER_VIEWS.search(name):
-        return replay.map_leaves(results, _read_only)
+    results = None if in_place else _by_formula(name, primitive, args, kwargs)
+    if results is None:
+        if not recording():
+            raise _first_deferred(args, kwargs)
+        if random and not in_place and (recipe := draws.recipe_for(name, primitive, args, kwargs)):
+            return Record.of(recipe)
+        if random:
+            warn_of_draw_now(name, draws.REAL_TARGET if in_place else "cannot be deferred")
+        # A real tensor may have views, so a write cannot defer it.
+        run = replay.run_now if random or in_place else partial(replay.replay, name)
+        results = run(function, args, kwargs)
+    if _stem(name) not in _LIKE and replay.holds_parameter((args, kwargs)):
+        for result in replay.leaves(results):
+            if isinstance(result, Record) and not result.storage.parameter:
+                result.storage.derived = True
     return results
 
 
 def _first_deferred(*arguments: Any) -> RecipeError:
-    return still_deferred(label(next(filter(record_of, replay.leaves(arguments)))))
+    return still_deferred(next(filter(record_of, replay.leaves(arguments))))
 
 
 def _unrecordable(name: str) -> RecipeError:
@@ -146,11 +137,6 @@ def _unrecordable(name: str) -> RecipeError:
 def _call_primitive(run: Callable[..., Any], primitive: Any, in_place: bool, *args: Any) -> Any:
     result = run(primitive, primitive.name, args)
     return args[0] if in_place else result
-
-
-def _read_only(result: Any) -> Record:
-    record = result if isinstance(result, Record) else Record.of(recipe_of(result))
-    return record.view(Step(lambda base: base, views.refuse_write))
 
 
 def _redrawn(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], old: Recipe) -> Recipe:
@@ -176,28 +162,33 @@ def _changed(
     return cast(new, old.dtype)
 
 
-def _structure(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _by_formula(name: str, primitive: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The result of an operator that needs no framework to replay it, or else ``None``."""
     first, rest = args[0], args[1:]
     record = record_of(first)
+    if record and name == "Flatten" and primitive is not None:  # Unlike the method, it copies.
+        return record.copied(record.recipe.reshape((first.shape[0], math.prod(first.shape[1:]))))
     if record and (rule := views.rule_for(name)):
         # What the rule does not take is left to MindSpore, which either can or says why not.
         with suppress(TypeError, ValueError, IndexError, ZeroDivisionError):
             steps = rule(first.shape, *rest, **kwargs)
-            return record.view(steps) if isinstance(steps, Step) else tuple(map(record.view, steps))
+            return (
+                tuple(map(record.viewed, steps))
+                if isinstance(steps, list)
+                else record.viewed(steps)
+            )
     if record and name in ("Cast", "ToDtype", "ToDevice", "ToOther", "TypeAs"):
         dtype = _conversion(first, (*rest, *kwargs.values()), name == "Cast")
         if dtype != numpy_dtype(first.dtype) or kwargs.get("copy"):
-            return record.converted(dtype)
+            return record.copied(cast(record.recipe, dtype))
         return first
+    if record and name == "Contiguous":
+        return first.contiguous()
     if record and name in ("Clone", "Identity", "TensorMove"):
-        return Record.of(record.recipe)
+        return record.copied()
     if record and name == "EmptyLike":
-        dtype = numpy_dtype(kwargs.get("dtype") or first.dtype)
-        shape = first.shape
-        return Record.of(
-            Unwritten(shape, dtype) if recording() else Unknown(shape, dtype, _EMPTIED)
-        )
+        kind = first.shape, numpy_dtype(kwargs.get("dtype") or first.dtype)
+        return Record.of(Unwritten(*kind) if recording() else Unknown(*kind, _EMPTIED))
     if record and _stem(name) in _LIKE:
         dtype = numpy_dtype(next((each for each in rest if each is not None), first.dtype))
         return Record.of(Constant(first.shape, dtype, _LIKE[_stem(name)]))
@@ -218,13 +209,6 @@ def _conversion(tensor: Any, options: Sequence[Any], numbered: bool) -> DType:
     return dtype
 
 
-def cannot_move(tensor: Any, device: str) -> RecipeError:
-    return RecipeError(
-        f"{label(tensor)} is deferred, so it cannot move to {device!r}. Use "
-        f"hyperinit.materialize(model, device={device!r}) or hyperinit.load instead."
-    )
-
-
 def _pointwise(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recipe | None:
     stem = _stem(name)
     if stem not in _POINTWISE:
@@ -238,9 +222,13 @@ def _pointwise(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rec
         return None
     # Without randomness the bits must be MindSpore's own. On the CPU it has no mul_ to replay.
     exact = dtype == FLOAT32 and stem not in ("Div", "RealDiv", "Erfinv")
-    if exact or name.startswith("Inplace") or any(recipe.random for recipe in recipes):
+    random = any(recipe.random for recipe in recipes)
+    if exact or random or name.startswith("Inplace"):
         with suppress(TypeError, ValueError):
-            return _POINTWISE[stem](*args, **kwargs)
+            result = _POINTWISE[stem](*args, **kwargs)
+            # Each step on stored values is rounded, where Pointwise would round only the last.
+            rounds = result.external and dtype != FLOAT32 and not random
+            return Cast(result, dtype) if rounds else result
     return None
 
 

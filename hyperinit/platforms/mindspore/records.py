@@ -1,144 +1,134 @@
-"""Keeps the recipes: each deferred tensor has a record, which looks into a storage."""
+"""The record that each deferred tensor carries, and the recipe of any tensor."""
 
 from __future__ import annotations
 
-import weakref
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from mindspore import Parameter, Tensor
 
 from hyperinit.core.dtypes import Array
-from hyperinit.core.recipes.kinds import constant_in
+from hyperinit.core.layout.boxes import Shape
+from hyperinit.core.recipes.kinds import constant_in, draws_in
+from hyperinit.core.recipes.strided import Geometry
 from hyperinit.platforms.mindspore.arrays import numpy_dtype, to_array
-from hyperinit.platforms.mindspore.current import outside_blocks, recording
 from hyperinit.platforms.mindspore.initializers import recipe_from
-from hyperinit.plugins import Origin, Recipe, Unknown, Values, cast, compute_now
+from hyperinit.platforms.mindspore.innermost import outside_blocks, recording
+from hyperinit.platforms.mindspore.views import Step, geometry_of
+from hyperinit.plugins import Recipe, Unknown, Values, cast, compute_now
+from hyperinit.recording.records import Storage, ViewRecord
 
 RECORD = "_hyperinit_record"
-_PENDING = "_hyperinit_pending"
+_PENDING = "_hyperinit_pending"  # the recipe of a tensor that MindSpore itself has deferred
 
-WRITTEN_OUTSIDE = (
-    "was written outside any block, where writes cannot be recorded. Repeat the write inside "
-    "`with hyperinit.init_empty_weights():`, or make it after materialize."
-)
 _NO_RECIPE = (
     "was built on MindSpore's own meta device without an initialiser, so its values are lost. "
     "Build the model under hyperinit.init_empty_weights(), or load a checkpoint."
 )
 
 
-class Step(NamedTuple):
-    """How a view reads its base, and what becomes of the base when the view is written."""
-
-    read: Callable[[Recipe], Recipe]
-    write: Callable[[Recipe, Recipe], Recipe]
-
-
-class _Loan(NamedTuple):
-    """An array from ``asnumpy``. MindSpore's shares the tensor's memory, so writes to it count."""
-
+@dataclass
+class _Loan:
     array: Array
+    view: Step | None
     checksum: int
-    steps: tuple[Step, ...]
 
 
-class Storage:
-    """Memory that was never allocated. Views share it."""
+@dataclass(eq=False)
+class LendingStorage(Storage):
+    """A storage that lends out arrays: ``asnumpy`` shares memory, so writes to its result count."""
 
-    def __init__(self, recipe: Recipe, uncast: Recipe | None = None) -> None:
-        self._recipe = recipe
-        self.uncast = uncast or recipe  # Equal for storages that differ by casts alone.
-        self.holder: weakref.ref[Any] | None = None  # a parameter or buffer
-        self._loans: list[_Loan] = []
+    loans: list[_Loan] = field(default_factory=list)
+    identity: object = field(default_factory=object)  # It can outlive the recipe's memory.
 
-    @property
-    def recipe(self) -> Recipe:
-        for number, loan in enumerate(self._loans):
+    def lend(self, array: Array, view: Step | None) -> None:
+        self.loans.append(_Loan(array, view, _checksum(array)))
+
+    def read_loans(self) -> None:
+        for loan in self.loans:
             if (checksum := _checksum(loan.array)) != loan.checksum:
-                self._loans[number] = loan._replace(checksum=checksum)
-                values = Values(loan.array.copy())
-                self._recipe = self.uncast = _written(self._recipe, loan.steps, values)
-        return self._recipe
-
-    def write(self, steps: tuple[Step, ...], recipe: Recipe) -> None:
-        self.end_loans()
-        self._recipe = self.uncast = _written(self._recipe, steps, recipe)
-
-    def lend(self, array: Array, steps: tuple[Step, ...]) -> None:
-        self._loans.append(_Loan(array, _checksum(array), steps))
+                loan.checksum = checksum
+                ViewRecord(self, loan.view).write(Values(loan.array.copy()))
 
     def end_loans(self) -> None:
-        """Take in what was written to lent arrays, and make later writes to them fail."""
-        self._recipe = self.recipe
-        while self._loans:
-            self._loans.pop().array.flags.writeable = False
+        """Take in what was written to the arrays, and make later writes to them fail."""
+        self.read_loans()
+        while self.loans:
+            self.loans.pop().array.flags.writeable = False
 
 
 def _checksum(array: Array) -> int:
     return zlib.crc32(array.reshape(-1).view(np.uint8).data)
 
 
-def _written(base: Recipe, steps: tuple[Step, ...], recipe: Recipe) -> Recipe:
-    if not steps:
-        return recipe
-    return steps[0].write(base, _written(steps[0].read(base), steps[1:], recipe))
-
-
 @dataclass(eq=False)
-class Record:
-    """What is known of one deferred tensor.
-
-    Attributes:
-        root: The model in which ``origin`` was traced.
-        twin: For a cell's plain attribute, the name of the cell's parameter whose memory it shares.
-    """
-
-    storage: Storage
-    steps: tuple[Step, ...] = ()
-    origin: Origin | None = None
-    root: weakref.ref[Any] | None = None
-    twin: str | None = None
+class Record(ViewRecord):
+    storage: LendingStorage
+    view: Step | None = None
+    twin: str | None = None  # the parameter of its cell that it follows: see aliases.py
 
     @classmethod
     def of(cls, recipe: Recipe) -> Record:
-        return cls(Storage(recipe))
+        return cls(LendingStorage(recipe))
 
     @property
     def recipe(self) -> Recipe:
-        recipe = self.storage.recipe
-        for step in self.steps:
-            recipe = step.read(recipe)
-        return recipe
+        self.storage.read_loans()
+        return super().recipe
 
-    def view(self, *steps: Step) -> Record:
-        return Record(self.storage, self.steps + steps)
+    @property
+    def geometry(self) -> Geometry:
+        geometry = geometry_of(self._base().shape, self.view)
+        assert geometry, "viewed() copies what no strides can show."
+        return geometry
 
-    def converted(self, dtype: object) -> Record:
-        uncast = None if self.steps else self.storage.uncast
-        return Record(Storage(cast(self.recipe, dtype), uncast))
+    @property
+    def from_parameter(self) -> bool:
+        return self.storage.parameter or self.storage.derived
+
+    def write(self, patch: Recipe) -> None:
+        self.storage.end_loans()
+        super().write(patch)
+
+    def alias(self) -> Record:
+        return Record(self.storage, self.view)
+
+    def viewed(self, step: Step) -> Record:
+        """As MindSpore does, this copies if the result has no place in the same memory."""
+        view = self.view.then(step) if self.view else step
+        if self.view and geometry_of(self._base().shape, view) is None:
+            return self.copied(step.read(self.recipe))
+        return Record(self.storage, view)
+
+    def copied(self, recipe: Recipe | None = None) -> Record:
+        """A record for new memory that holds this tensor's values, or ones made from them."""
+        kept, derived = self.storage.kept, self.from_parameter
+        return Record(LendingStorage(recipe or self.recipe, kept=kept, derived=derived))
 
 
 def record_of(tensor: Any) -> Record | None:
     return getattr(tensor, RECORD, None) if isinstance(tensor, Tensor) else None
 
 
-def pending_recipe(tensor: Any) -> Recipe | None:
-    """The recipe of a tensor that we, or MindSpore itself, have deferred."""
+def pending_recipe(tensor: Any, shape: Shape | None = None) -> Recipe | None:
+    """The recipe of a tensor that we, or MindSpore itself, have deferred.
+
+    ``shape`` is for MindSpore's initialiser, if that is not the tensor's own.
+    """
     if record := record_of(tensor):
         return record.recipe
+    shape = shape or tensor.shape
     if not tensor.has_init:
-        return Unknown(tensor.shape, tensor.dtype, _NO_RECIPE) if tensor.is_meta else None
+        return Unknown(shape, tensor.dtype, _NO_RECIPE) if tensor.is_meta else None
     # set_data leaves a parameter's first initialiser in place, and puts the new one here.
     source = tensor.init_mode if isinstance(tensor, Parameter) else None
     if source is not None and source is not tensor:
         return cast(recipe_of(source), tensor.dtype)
     # MindSpore would fill it once, so all that are made from it get the same draw.
-    if _PENDING not in vars(tensor):
-        vars(tensor)[_PENDING] = recipe_from(tensor.init, tensor.shape, numpy_dtype(tensor.dtype))
+    if _PENDING not in vars(tensor) or vars(tensor)[_PENDING].shape != shape:
+        vars(tensor)[_PENDING] = recipe_from(tensor.init, shape, numpy_dtype(tensor.dtype))
     return cast(vars(tensor)[_PENDING], tensor.dtype)
 
 
@@ -163,10 +153,14 @@ def recipe_of(tensor: Any) -> Recipe:
 
 def weight_recipe_of(tensor: Any) -> Recipe:
     """`recipe_of` for values that become a weight, which should not come from NumPy's generator."""
-    recipe, block = recipe_of(tensor), recording()
-    if block and isinstance(recipe, Values):
-        block.notes.other_generators.warn_if_used()
+    recipe, current = recipe_of(tensor), recording()
+    if current and isinstance(recipe, Values):
+        current.other_generators.warn_if_used()
     return recipe
+
+
+def same_draws(first: Recipe, second: Recipe) -> bool:
+    return [d.serial for d in draws_in(first)] == [d.serial for d in draws_in(second)]
 
 
 def waits(recipe: Recipe) -> bool:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from mindspore import Parameter, Tensor
 
 from hyperinit.core.dtypes import Array, is_floating
-from hyperinit.platforms.mindspore.arrays import to_array, to_tensor
-from hyperinit.platforms.mindspore.current import outside_blocks
+from hyperinit.platforms.mindspore import views
+from hyperinit.platforms.mindspore.arrays import place_in, to_array, to_tensor
+from hyperinit.platforms.mindspore.innermost import outside_blocks
 from hyperinit.platforms.mindspore.records import Record, recipe_of, record_of, values_now, waits
-from hyperinit.plugins import Recipe, Replay, Values
+from hyperinit.plugins import Recipe
+from hyperinit.recording.replay import replayed
 
 # The operators whose results' shapes depend on the values of their arguments.
 _SHAPED_BY_VALUES = re.compile(r"NonZero|Unique|Bincount|Range|ListDiff|Segment|NonMaxSuppression")
@@ -40,6 +43,11 @@ def holds_deferred(tree: Any) -> bool:
     return any(map(record_of, leaves(tree)))
 
 
+def holds_parameter(tree: Any) -> bool:
+    """Whether it holds a deferred parameter, or what was computed from one."""
+    return any(record.from_parameter for leaf in leaves(tree) if (record := record_of(leaf)))
+
+
 def run_now(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Call a function with the values of its deferred arguments, which fixes their draws."""
 
@@ -55,40 +63,44 @@ def run_now(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
 def replay(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """A call's results: records if they depend on a draw or a file, and real tensors otherwise."""
+    """A call's results. Those that need not wait for the fill are real tensors."""
     call = map_leaves((args, dict(kwargs)), lambda x: recipe_of(x) if isinstance(x, Tensor) else x)
     inputs = [leaf for leaf in leaves(call) if isinstance(leaf, Recipe)]
 
-    def attempt(*arrays: Array) -> Any:
+    def run(arrays: Iterable[Array]) -> tuple[Any, list[Any]]:
+        tensors = [to_tensor(np.array(array)) for array in arrays]
+        unused = iter(tensors)
+        real = map_leaves(call, lambda x: next(unused) if isinstance(x, Recipe) else x)
         with outside_blocks():
-            tensors = iter([to_tensor(np.array(array)) for array in arrays])
-            real = map_leaves(call, lambda x: next(tensors) if isinstance(x, Recipe) else x)
-            return function(*real[0], **real[1])
+            return function(*real[0], **real[1]), tensors
 
-    def run(*arrays: Array) -> Any:
-        try:
-            return attempt(*arrays)
-        except SystemError:  # With NumPy 2, a process's first operator can raise this, once.
-            return attempt(*arrays)
+    def output(which: int, arrays: Sequence[Array], seed: int | None) -> Array:
+        with outside_blocks():
+            return np.array(to_array(_tensors_in(run(arrays)[0])[which]))
 
-    if not any(map(waits, inputs)) or _is_shaped_by_values(name, call[0]):
-        return run(*map(values_now, inputs))
+    if _is_shaped_by_values(name, call[0]):
+        return run(map(values_now, inputs))[0]
     # MindSpore infers no shapes without running the operator.
-    results = run(*(_stand_in(each) if waits(each) else values_now(each) for each in inputs))
-    numbers = iter(range(len(list(leaves(results)))))
+    results, tensors = run(_stand_in(each) if waits(each) else values_now(each) for each in inputs)
+    kinds = [(result.shape, result.dtype) for result in _tensors_in(results)]
+    recipes = iter(replayed(name, output, inputs, kinds, draws=False, one_thread=nullcontext))
+    first, derived = record_of(args[0]), holds_parameter((args, kwargs))
 
     def recorded(result: Any) -> Any:
-        number = next(numbers)
         if not isinstance(result, Tensor):
             return result
-
-        def output(*arrays: Array) -> Array:
-            with outside_blocks():
-                return np.array(to_array(list(leaves(run(*arrays)))[number]))
-
-        return Record.of(Replay(result.shape, result.dtype, name, output, inputs))
+        recipe = next(recipes)
+        if first and (geometry := place_in(tensors[0], result)):
+            return first.viewed(views.strided(geometry))
+        if not waits(recipe) and not derived:
+            return result
+        return Record.of(recipe if waits(recipe) else recipe_of(result))
 
     return map_leaves(results, recorded)
+
+
+def _tensors_in(tree: Any) -> list[Any]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _is_shaped_by_values(name: str, args: Sequence[Any]) -> bool:
@@ -100,8 +112,8 @@ def _is_shaped_by_values(name: str, args: Sequence[Any]) -> bool:
     if name in ("MaskedSelect", "RepeatInterleaveTensor"):
         return bool(waiting(args[1]))
     if name == "OneHotExt":
-        return bool(args[1] == -1)
-    return bool(_SHAPED_BY_VALUES.match(name))
+        return bool(args[1] == -1 and waiting(args))
+    return bool(waiting(args) and _SHAPED_BY_VALUES.match(name))
 
 
 def replay_write(
@@ -117,8 +129,7 @@ def replay_write(
         return function(Parameter(tensor) if old.dtype.kind != "V" else tensor, *rest, **options)
 
     result = replay(name, on_a_parameter, (old, *args), kwargs)
-    with outside_blocks():
-        return result.recipe if isinstance(result, Record) else Values(np.array(to_array(result)))
+    return result.recipe if isinstance(result, Record) else recipe_of(result)
 
 
 def _stand_in(recipe: Recipe) -> Array:

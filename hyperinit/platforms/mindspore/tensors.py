@@ -6,74 +6,106 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from mindspore import Parameter, runtime
+from mindspore import Parameter, nn
 
-from hyperinit import TensorSpec
 from hyperinit.core.dtypes import Array
-from hyperinit.core.layout.specs import held_spans
-from hyperinit.core.recipes.joining import cut
-from hyperinit.platforms.mindspore import deferred, internals, layouts, ranks
-from hyperinit.platforms.mindspore.arrays import to_tensor
-from hyperinit.platforms.mindspore.current import outside_blocks
-from hyperinit.platforms.mindspore.modules import cells_in, members
-from hyperinit.platforms.mindspore.records import Record, pending_recipe, record_of
+from hyperinit.platforms.mindspore import aliases, deferred, internals, layouts
+from hyperinit.platforms.mindspore.arrays import local_tensor, to_tensor
+from hyperinit.platforms.mindspore.host import HOST
+from hyperinit.platforms.mindspore.innermost import outside_blocks
+from hyperinit.platforms.mindspore.records import Record, record_of
+from hyperinit.platforms.mindspore.roles import role_of
 from hyperinit.plugins import Recipe, TensorInfo
+from hyperinit.recording.blocks import settle_open_block
+from hyperinit.recording.members import Member, Place, walk
+from hyperinit.recording.ownership import WatchedTable, release
 
 # init_parameters passes over tensors on MindSpore's meta device that materialize would refuse.
 ONLY_INITIALISERS = ContextVar("ONLY_INITIALISERS", default=False)
 
 
+def contents(model: Any) -> tuple[list[Place], list[Member]]:
+    if isinstance(model, nn.Cell):
+        return walk(HOST, model)
+    return [], [Member(Place(None), getattr(model, "name", ""), model, "parameter")]
+
+
+def _is_persistent(member: Member) -> bool:
+    if member.kind == "buffer" and member.registered:
+        return internals.is_persistent(member.layer, member.leaf)
+    return member.registered
+
+
 def describe(model: Any) -> Iterator[TensorInfo]:
-    rank = ranks.process_rank()
-    for name, tensor, kind, persistent, role in members(model):
+    settle_open_block(HOST)
+    for member in contents(model)[1]:
+        name, tensor, is_parameter = (
+            member.name,
+            member.tensor,
+            isinstance(member.tensor, Parameter),
+        )
         if ONLY_INITIALISERS.get() and tensor.is_meta and not tensor.has_init:
             continue
-        recipe, record = pending_recipe(tensor), record_of(tensor)
-        spec, own_rank = layouts.spec_of(tensor, (recipe or tensor).shape), rank
-        if recipe and (index := layouts.block_index(tensor)) is not None:
-            (spec, recipe), own_rank = layouts.as_block(recipe, index), index
-        elif not recipe and not layouts.is_sliced(tensor):  # Whatever its layout, it is whole.
-            spec = TensorSpec(tensor.shape, tensor.dtype)
-        alias = tensor.name if isinstance(tensor, Parameter) else name
+        local = local_tensor(tensor)
+        spec, rank, recipe, is_local = layouts.part_of(tensor)
         yield TensorInfo(
             name=name,
             tensor=tensor,
             spec=spec,
             recipe=recipe,
-            kind=kind,
-            persistent=persistent,
-            rank=own_rank if spec.mesh else None,
-            device=None if recipe else tensor.device,
-            role=role,
-            aliases=() if alias == name else (alias,),
-            origin=record.origin if record else None,
+            kind="parameter" if is_parameter and member.kind == "attribute" else member.kind,
+            persistent=_is_persistent(member),
+            rank=rank,
+            local=is_local,
+            device=None if recipe and local is tensor else tensor.device,
+            role=None if member.layer is None else role_of(member.layer, member.leaf),
+            aliases=(tensor.name,) if is_parameter and tensor.name != name else (),
+            origin=record.origin if (record := record_of(local)) else None,
+            holder=member.layer,
         )
 
 
+def is_unfilled_statistic(info: TensorInfo) -> bool:
+    """Whether it is a running statistic that a block has made real, in a model that still waits."""
+    is_statistic = info.kind == "buffer" and isinstance(info.tensor, Parameter)
+    return is_statistic and isinstance(internals.parameters(info.holder), WatchedTable)
+
+
 def set_recipe(info: TensorInfo, recipe: Recipe) -> None:
-    if (index := layouts.block_index(info.tensor)) is not None:
-        recipe = cut(recipe, held_spans(info.spec, index))
-    deferred.defer(info.tensor, Record.of(recipe))
+    local = local_tensor(info.tensor)
+    record = record_of(local)
+    if record and (record.recipe.shape, record.recipe.dtype) == (recipe.shape, recipe.dtype):
+        record.write(recipe)
+    else:
+        deferred.defer(local, Record.of(recipe), local.shape)
+        if local is not info.tensor:
+            internals.set_memory(info.tensor, local)
 
 
 def install(info: TensorInfo, values: Array, device: str) -> None:
+    tensor = info.tensor
     with outside_blocks():
-        deferred.release(info.tensor, to_tensor(values, device))
-    layouts.mark_sliced(info.tensor, info.spec)
+        memory = to_tensor(values, device)
+    if info.spec.mesh:
+        layouts.mark_sliced(tensor, info.spec)
+    elif info.recipe and values.shape == info.spec.shape and info.holder is not None:
+        layouts.warn_if_an_operator_splits(info.holder, tensor)
+    aliases.note_place(tensor)
+    deferred.release(local_tensor(tensor), memory)
+    deferred.release(tensor, memory)
 
 
 def write(tensor: Any, values: Array) -> None:
     with outside_blocks():
         if values.size:
-            tensor.data.copy_(to_tensor(values))
-            runtime.synchronize()  # The caller may change the array next.
+            local_tensor(tensor).data.copy_(to_tensor(values))
+            internals.synchronize()  # The caller may change the array next.
 
 
-def join_twins(model: Any) -> None:
-    """Let the tensors that parameters were made from share their memory, as they plainly do."""
-    for cell in cells_in(model):
-        for _, value in internals.attributes(cell):
-            if (record := record_of(value)) and record.twin:
-                parameter = internals.parameters(cell).get(record.twin)
-                if parameter is not None and pending_recipe(parameter) is None:
-                    deferred.release(value, parameter.data)
+def finish(model: Any) -> None:
+    places, members = contents(model)
+    with outside_blocks():
+        aliases.join_views((each.name, each.tensor, _is_persistent(each)) for each in members)
+        for place in places:
+            aliases.join_twins(place.layer)
+            release(HOST, place.layer)

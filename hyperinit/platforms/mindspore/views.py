@@ -1,20 +1,95 @@
-"""The operators that only rearrange a tensor, as steps from a storage to a view of it.
+"""Views: how a tensor reads its storage, and what becomes of the storage when it is written.
 
-Each rule takes the tensor's shape and the operator's other arguments.
+Each operator's rule takes the tensor's shape and the operator's other arguments.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hyperinit.core.layout.boxes import Shape
-from hyperinit.platforms.mindspore.records import Step
-from hyperinit.platforms.mindspore.writes import indexing
-from hyperinit.plugins import Recipe, RecipeError
+from hyperinit.core.layout.boxes import Shape, regrouped, row_major_strides
+from hyperinit.core.recipes.base import View
+from hyperinit.core.recipes.indexing import read_index, write_index
+from hyperinit.core.recipes.strided import Geometry, write_strided
+from hyperinit.plugins import Recipe, RecipeError, Replay, Unwritten
+
+
+class Step(NamedTuple):
+    """The way from a tensor to a view of it."""
+
+    read: Callable[[Recipe], Recipe]
+    write: Callable[[Recipe, Recipe], Recipe]  # the tensor, after its view was overwritten
+
+    def then(self, step: Step) -> Step:
+        return Step(
+            lambda base: step.read(self.read(base)),
+            lambda base, new: self.write(base, step.write(self.read(base), new)),
+        )
+
+
+class _Strided(Replay):
+    def __init__(self, base: Recipe, geometry: Geometry) -> None:
+        super().__init__(geometry.shape, base.dtype, "view", geometry.of, [base])
+        self.geometry = geometry
+
+
+def strided(geometry: Geometry) -> Step:
+    """A view that has no rule, from where MindSpore put it in a contiguous tensor."""
+
+    def write(base: Recipe, new: Recipe) -> Recipe:
+        return write_strided(base, geometry, new).reshape(base.shape)
+
+    repeats = any(size > 1 and not step for size, step in zip(*geometry[:2], strict=True))
+    return Step(lambda base: _Strided(base, geometry), _refuse_write if repeats else write)
+
+
+def indexing(index: Any) -> Step:
+    return Step(lambda base: read_index(base, index), lambda b, new: write_index(b, index, new))
+
+
+def geometry_of(shape: Shape, view: Step | None) -> Geometry | None:
+    """Where a view lies in a contiguous tensor, or ``None`` if no strides can show it."""
+    return _located(view.read(Unwritten(shape, "uint8")) if view else Unwritten(shape, "uint8"))
+
+
+def _located(recipe: Recipe) -> Geometry | None:
+    if not recipe.inputs or 0 in recipe.shape:
+        return Geometry(recipe.shape, row_major_strides(recipe.shape))
+    if (base := _located(recipe.inputs[0])) is None:
+        return None
+    if isinstance(recipe, View):
+        pairs = list(zip(recipe.axes, base.strides, strict=True))
+        steps = {axis.dim: axis.step * stride for axis, stride in pairs}
+        offset = base.offset + sum(axis.start * stride for axis, stride in pairs)
+        return Geometry(
+            recipe.shape, tuple(steps.get(d, 0) for d in range(len(recipe.shape))), offset
+        )
+    if isinstance(recipe, _Strided):
+        return _nested(recipe.geometry, base)
+    strides = [0] * len(recipe.shape)
+    for old, new in regrouped(base.shape, recipe.shape):
+        step = base.strides[old[-1]]
+        if any(
+            base.strides[a] != base.strides[b] * base.shape[b] for a, b in itertools.pairwise(old)
+        ):
+            return None
+        for dim in reversed(new):
+            strides[dim], step = step, step * recipe.shape[dim]
+    return Geometry(recipe.shape, tuple(strides), base.offset)
+
+
+def _nested(inner: Geometry, outer: Geometry) -> Geometry:
+    def position(element: int) -> int:
+        index = np.unravel_index(element % outer.size, outer.shape)
+        return outer.offset + int(np.dot(index, outer.strides))
+
+    offset = position(inner.offset)
+    strides = (position(inner.offset + stride) - offset for stride in inner.strides)
+    return Geometry(inner.shape, tuple(max(stride, 0) for stride in strides), offset)
 
 
 def _hollow(shape: Shape) -> Any:
@@ -28,10 +103,6 @@ def _listed(values: Sequence[Any]) -> tuple[int, ...]:
 
 def _reshaped(shape: Shape) -> Step:
     return Step(lambda base: base.reshape(shape), lambda base, new: new.reshape(base.shape))
-
-
-def _same(shape: Shape) -> Step:
-    return _reshaped(shape)
 
 
 def _reshape(shape: Shape, *sizes: Any) -> Step:
@@ -69,7 +140,7 @@ def _broadcast(shape: Shape, *sizes: Any) -> Step:
     listed = _listed(sizes)
     target = tuple(shape[d] if n == -1 else n for d, n in enumerate(listed, -len(listed)))
     np.broadcast_to(_hollow(shape), target)
-    return Step(lambda base: base.broadcast(target), refuse_write)
+    return Step(lambda base: base.broadcast(target), _refuse_write)
 
 
 def _along(shape: Shape, dim: int, index: int | slice) -> Step:
@@ -101,17 +172,16 @@ def _unbind(shape: Shape, dim: int = 0) -> list[Step]:
     return [_along(shape, dim, index) for index in range(shape[dim])]
 
 
-def refuse_write(base: Recipe, new: Recipe) -> Recipe:
+def _refuse_write(base: Recipe, new: Recipe) -> Recipe:
     raise RecipeError(
-        "A write through this kind of view of a deferred tensor cannot be recorded. Write "
+        "A write through a broadcast of a deferred tensor cannot be recorded. Write "
         "through an index, as in tensor[2:4] = value, or use set_data."
     )
 
 
 # By the operator's name, less the suffixes "View" and "Ext".
-RULES: dict[str, Callable[..., Step | list[Step]]] = {
-    "StopGradient": _same,
-    "Contiguous": _same,
+_RULES: dict[str, Callable[..., Step | list[Step]]] = {
+    "StopGradient": _reshaped,
     "Reshape": _reshape,
     "ExpandDims": _expand_dims,
     "Squeeze": _squeeze,
@@ -131,4 +201,4 @@ RULES: dict[str, Callable[..., Step | list[Step]]] = {
 
 def rule_for(name: str) -> Callable[..., Step | list[Step]] | None:
     name = name.removesuffix("View")
-    return RULES.get(name) or RULES.get(name.removesuffix("Ext"))
+    return _RULES.get(name) or _RULES.get(name.removesuffix("Ext"))

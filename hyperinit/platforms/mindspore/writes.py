@@ -8,40 +8,50 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor
 
-from hyperinit.core.recipes.indexing import is_basic, read_index, write_index
+from hyperinit.core.recipes.indexing import is_basic, write_index
+from hyperinit.core.recipes.kinds import unknown_in
 from hyperinit.platforms.mindspore import replay
-from hyperinit.platforms.mindspore.current import recording
+from hyperinit.platforms.mindspore.innermost import recording
 from hyperinit.platforms.mindspore.records import (
-    WRITTEN_OUTSIDE,
     Record,
-    Step,
     record_of,
+    same_draws,
     values_now,
     weight_recipe_of,
 )
 from hyperinit.plugins import Constant, Recipe, Unknown, Values
 
+_WRITTEN_OUTSIDE = (
+    "was written outside any block, where writes cannot be recorded. Repeat the write inside "
+    "`with hyperinit.init_empty_weights():`, or make it after materialize."
+)
 
-def write(record: Record, change: Callable[[Recipe], Recipe]) -> None:
+
+def changing(record: Record) -> Record:
+    """Tell the recording of a storage that may come from an earlier block."""
+    if current := recording():
+        current.note_storage(record.storage)
+    return record
+
+
+def write(record: Record, change: Callable[[Recipe], Recipe], *operands: Any) -> None:
     """Change a tensor in place, and with it all that share its storage."""
-    storage, block = record.storage, recording()
-    if block is None:
-        storage.write((), Unknown(storage.recipe.shape, storage.recipe.dtype, WRITTEN_OUTSIDE))
-        return
-    storage.write(record.steps, change(record.recipe))
-    if storage.holder and (holder := storage.holder()) is not None:
-        block.notes.tensors[id(holder)] = holder
+    if recording():
+        changing(record).write(change(record.recipe))
+        record.storage.derived |= replay.holds_parameter(operands)
+    else:
+        whole = Record(record.storage)
+        whole.write(Unknown(whole.recipe.shape, whole.recipe.dtype, _WRITTEN_OUTSIDE))
 
 
 def replacement(old: Record, value: Any) -> Record:
     """A tensor's record once it has been given ``value``'s memory, as by ``set_data``."""
     given = record_of(value)
-    only_cast = given and not given.steps and given.storage.uncast is old.storage.uncast
-    if recording() or only_cast:
-        return given.view() if given else Record.of(weight_recipe_of(value))
-    if given and isinstance(given.recipe, Unknown):
-        return given.view()
-    return Record.of(Unknown(value.shape, value.dtype, WRITTEN_OUTSIDE))
+    new = given.alias() if given else Record.of(weight_recipe_of(value))
+    # Outside a block, a new draw would get no owner.
+    if recording() or unknown_in(new.recipe) or same_draws(new.recipe, old.recipe):
+        return new
+    return Record.of(Unknown(value.shape, value.dtype, _WRITTEN_OUTSIDE))
 
 
 def as_recipe(value: Any, like: Recipe) -> Recipe:
@@ -64,7 +74,7 @@ def set_item(record: Record, index: Any, value: Any) -> None:
             return old
         return replay.replay_write("__setitem__", _set_item, old, (index, value), {})
 
-    write(record, change)
+    write(record, change, value)
 
 
 def _set_item(tensor: Any, index: Any, value: Any) -> Any:
@@ -86,7 +96,3 @@ def plain_index(index: Any) -> Any:
     if isinstance(index, Tensor) and not index.shape and "Int" in str(index.dtype):
         return values_now(weight_recipe_of(index)).item()
     return index
-
-
-def indexing(index: Any) -> Step:
-    return Step(lambda base: read_index(base, index), lambda b, new: write_index(b, index, new))

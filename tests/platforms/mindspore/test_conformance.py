@@ -38,5 +38,11 @@ class TestMindSpore(ConformanceSuite):
     def to_numpy(self, tensor):
         return tensor.asnumpy()
 
+    def assign(self, tensor, values):
+        tensor.set_data(Tensor(values))
+
+    def multiply(self, tensor, factor):
+        return tensor * factor
+
     def seed(self, seed):
         mindspore.set_seed(seed)

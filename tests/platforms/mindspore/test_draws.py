@@ -62,7 +62,10 @@ def test_a_seed_or_generator_of_the_models_own_draws_a_warning():
     ):
         with pytest.warns(hyperinit.HyperinitWarning, match="is ignored"):
             assert_same(value_of(make), quiet[0])
-    with pytest.warns(hyperinit.HyperinitWarning, match="UniformInt.*fixed"), deferring():
+    with (
+        pytest.warns(hyperinit.HyperinitWarning, match="UniformInt cannot be deferred"),
+        deferring(),
+    ):
         assert not ops.randint(0, 9, (4,), seed=5).has_init
 
 

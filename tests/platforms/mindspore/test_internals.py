@@ -10,7 +10,9 @@ import pytest
 from mindspore import Tensor, nn, ops
 from mindspore.common.initializer import initializer
 
-from hyperinit.platforms.mindspore import internals
+import hyperinit
+from hyperinit.platforms.mindspore import init_parameters, internals
+from tests.platforms.mindspore.models import deferring
 
 
 @pytest.mark.parametrize(
@@ -34,9 +36,20 @@ def test_the_recurrent_layers_draw_from_numpy_in_two_ways_only():
     assert set(re.findall(r"np\.random\.(\w+)", sources)) == {"uniform", "randn"}
 
 
-@pytest.mark.parametrize("name", ["_item", "_tolist", "assign_value_cpp", "_update_data"])
-def test_tensors_have_the_private_methods_that_are_overridden(name):
-    assert hasattr(Tensor, name)
+def test_a_missing_private_name_gives_an_error_that_names_the_versions(monkeypatch):
+    monkeypatch.delattr(*internals.RUN_OPERATOR)
+    internals.check.cache_clear()
+    with pytest.raises(hyperinit.HyperinitError, match=r"_run_op.*works with MindSpore 2\.\d+ to"):
+        init_parameters(nn.Cell())
+
+
+def test_a_hook_that_is_not_called_gives_that_error_too(monkeypatch):
+    monkeypatch.delattr(internals.TensorHooks, "__fallback__")
+    monkeypatch.setattr(
+        internals, "operators_call_the_hook", internals.operators_call_the_hook.__wrapped__
+    )
+    with pytest.raises(hyperinit.HyperinitError, match=r"__fallback__.*works with"), deferring():
+        pass
 
 
 def test_operators_call_a_tensors_fallback():

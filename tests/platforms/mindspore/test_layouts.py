@@ -6,7 +6,6 @@ import mindspore
 import numpy as np
 import pytest
 from mindspore import Layout, Parameter, Tensor, nn
-from mindspore.common.device import DeviceCtx
 from mindspore.common.initializer import HeNormal, initializer
 from mindspore.nn.utils import no_init_parameters
 
@@ -23,6 +22,8 @@ from tests.platforms.mindspore.models import (
     materialized,
     weights,
 )
+
+needs_meta = pytest.mark.skipif(not hasattr(mindspore, "DeviceCtx"), reason="It is new in 2.9.")
 
 GRID = Layout((2, 3), ("dp", "tp"))
 
@@ -79,6 +80,29 @@ def test_each_rank_gets_its_slice(build, layout, slice_of, monkeypatch):
         assert hyperinit.spec_of(cell.weight) == before
         assert before.shape == (12, 6)
         assert_same(initialized(cell, seed=1), slice_of(whole, rank))
+
+
+def test_a_layout_covers_one_pipeline_stage(monkeypatch):
+    def stage(rank):
+        monkeypatch.setenv("RANK_ID", str(rank))
+        cell = marked(deferred(layer), layout=Layout((2, 2), ("dp", "tp"))("dp", "tp"))
+        return initialized(cell, stage_index=1), hyperinit.spec_of(cell.weight).mesh
+
+    (values, mesh), (expected, _) = stage(5), stage(1)
+    assert_same(values, expected)
+    assert list(mesh.ranks) == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("strategy", [((1, 1), (2, 1)), (GRID("None", "None"), GRID("dp", "None"))])
+def test_a_weight_that_only_an_operator_splits_draws_a_warning(strategy):
+    bare, laid_out, data_parallel = (deferred(nn.Dense, 4, 6) for _ in range(3))
+    for dense in (bare, laid_out):
+        dense.matmul.shard(strategy)
+    with pytest.warns(hyperinit.HyperinitWarning, match="Dense's operator MatMul.*layout"):
+        init_parameters(bare)
+    assert initialized(marked(laid_out, layout=GRID("dp", "None"))).shape == (3, 4)
+    data_parallel.matmul.shard(((2, 1), (1, 1)))
+    assert initialized(data_parallel).shape == (6, 4)
 
 
 def test_a_layout_reads_as_a_spec():
@@ -205,11 +229,12 @@ def test_bad_arguments_are_value_errors(args):
         init_parameters(*args)
 
 
+@needs_meta
 def test_parameters_without_a_pending_initialiser_are_skipped():
     cell = natively_deferred(layer)
     cell.ready = Parameter(Tensor([1.0, 2.0]))
     cell.ready.layout, cell.ready.hsdp_init_index = Layout((2,), ("tp",))("tp"), 1
-    with DeviceCtx("meta"):
+    with mindspore.DeviceCtx("meta"):
         cell.lost = Parameter(Tensor([1.0]))
     assert init_parameters(cell) is cell
     assert cell.ready.tolist() == [1, 2]
@@ -219,6 +244,7 @@ def test_parameters_without_a_pending_initialiser_are_skipped():
         hyperinit.materialize(cell, seed=0)
 
 
+@needs_meta
 def test_mindspores_own_ways_to_defer_give_our_values():
     def build():
         model = holding(dense=nn.Dense(4, 3), norm=nn.BatchNorm1d(3), table=nn.Embedding(5, 4))
@@ -227,6 +253,6 @@ def test_mindspores_own_ways_to_defer_give_our_values():
 
     expected = materialized(deferred(build))
     assert_same(materialized(natively_deferred(build)), expected)
-    with DeviceCtx("meta"):
+    with mindspore.DeviceCtx("meta"):
         model = build()
     assert_same(materialized(model), expected)

@@ -143,5 +143,13 @@ def test_a_stored_tensor_is_a_recipe_that_a_block_builds_on_and_never_reads(back
     assert_same(filled["weight"], np.concatenate([stored.array[:5], 0 * stored.array[5:]]))
 
 
+def test_running_statistics_wait_for_the_fill_too(tmp_path):
+    saved, norm = nn.BatchNorm1d(3, moving_mean_init="normal"), deferred(nn.BatchNorm1d, 3)
+    mindspore.save_checkpoint(saved, str(tmp_path / "norm.ckpt"))
+    assert not hyperinit.load(norm, tmp_path / "norm.ckpt", defer=True).bytes_read
+    assert norm.moving_mean.has_init
+    assert_same(materialized(norm), weights(saved))
+
+
 def test_nothing_is_gathered_without_a_process_group(backend):
     assert backend._all_gather(b"alone") is None

@@ -73,6 +73,10 @@ PORTABLE = [
     "w[0][1] = 5",
     "w.data[1:3] = 1",
     "w.T[0] = 5",
+    "w.T.reshape(-1)[0] = 5",
+    "w.T.contiguous()[0] = 5",
+    "w[1:].contiguous()[0] = 5",
+    "w.set_data(ops.flatten(w.reshape(3, 2, 4)))",
     "w.data.view(24)[5] = 7",
     "alias = w.data; w[0] = 3; w.set_data(alias * 2)",
     "other = w * 2; w.set_data(other); other[0] = 1",
@@ -98,6 +102,8 @@ REPLAYED = [
     "w.set_data(row[w.argmax(1)])",
     "w.set_data(row.index_select(0, w.argmax(1)))",
     "w.set_data(row.outer(w[0]))",
+    "ops.slice(w, (1, 1), (2, 2))[0] = 1; w.set_data(w.abs())",
+    "line = w.T.diagonal(); w[1] = 2; w.set_data(line)",
     "w[w > 0] = 0",
     "w[Tensor([1, 2])] = 4",
     "ops.ScatterUpdate()(w, Tensor([1]), row[None])",
@@ -166,7 +172,6 @@ def test_code_that_the_cpu_build_cannot_check(code, same_as):
     [
         "w.random_()",
         "w[0].broadcast_to((2, 4))[0] = 1",
-        "ops.split(w, 2)[0][0] = 1",
         "w[0].add_(w)",
     ],
 )
@@ -181,9 +186,8 @@ def test_a_write_that_cannot_be_recorded_is_refused(code):
         "w[0] = 0",
         "w.data[0] = 0",
         "w.data.mul_(2)",
-        "w.set_data(w * 2)",
         "w.set_data(initializer('ones', w.shape))",
-        "w.data = Tensor(RAMP)",
+        "w.set_data(initializer('normal', w.shape))",
         "ops.assign(w, Tensor(RAMP))",
     ],
 )
@@ -196,10 +200,15 @@ def test_a_write_outside_any_block_is_refused_until_it_is_repeated_inside(code):
     assert_same(materialized(cell), materialized(deferred(layer)))
 
 
-def test_real_values_outside_any_block_make_the_weight_real():
-    cell = deferred(layer)
-    cell.weight.set_data(Tensor(RAMP))
-    assert_same(materialized(cell)["weight"], RAMP)
+@pytest.mark.parametrize("code", ["w.set_data(Tensor(RAMP))", "w.data = Tensor(RAMP)"])
+def test_real_values_outside_any_block_make_the_weight_real(code):
+    assert_same(weights(run(code, deferred(layer)))["weight"], RAMP)
+
+
+def test_a_replacement_that_brings_no_new_draw_needs_no_block():
+    cell = run("w.set_data(w.T * 2); cell.to(mindspore.float16)", deferred(layer))
+    expected = materialized(deferred(layer))["weight"].T * 2
+    assert_same(materialized(cell)["weight"], expected.astype(np.float16))
 
 
 def test_a_block_that_is_entered_again_keeps_the_owner_of_a_tie():

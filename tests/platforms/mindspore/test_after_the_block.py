@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
-from mindspore import Parameter, Tensor, mint, nn, ops
+from mindspore import Parameter, ParameterTuple, Tensor, mint, nn, ops
 from mindspore.common.initializer import initializer
 
 import hyperinit
@@ -78,6 +78,37 @@ def test_a_filled_model_pickles_without_hyperinit():
     assert type(pickle.loads(pickled).a._params) is OrderedDict
 
 
+def test_a_filled_model_is_watched_no_longer():
+    assert type(hyperinit.materialize(deferred(layers), seed=0).a._params) is OrderedDict
+
+
+def test_copies_for_a_moving_average_leave_the_weights_unchanged():
+    model = deferred(lambda: holding(dense=nn.Dense(4, 6)))
+    model.ema = ParameterTuple(model.trainable_params()).clone("ema")
+    expected = materialized(deferred(lambda: holding(dense=nn.Dense(4, 6))))["dense.weight"]
+    hyperinit.materialize(model, seed=0)
+    assert_same(model.dense.weight.asnumpy(), expected)
+    assert_same(model.ema[0].asnumpy(), expected)
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_views_follow_a_loaded_weight(dtype):
+    with deferring():
+        cell = layer()
+        cell.register_buffer("column", cell.weight.T[1], persistent=False)
+        cell.line = cell.weight[1:].diagonal()
+    hyperinit.load(cell, {"weight": STORED}, seed=0, dtype=dtype)
+    assert_same(cell.column.asnumpy(), STORED[:, 1])
+    assert_same(cell.line.asnumpy(), STORED[1:].diagonal())
+
+
+def test_parameters_that_were_given_one_memory_share_it():
+    model = hyperinit.materialize(
+        deferred(changed, deferred(layers), "a.weight.set_data(b.weight)")
+    )
+    assert model.a.weight.data_ptr() == model.b.weight.data_ptr()
+
+
 def test_a_block_that_is_left_by_an_exception_is_settled():
     with suppress(KeyError), deferring():
         table = mint.empty(3).fill_(2)
@@ -101,7 +132,8 @@ def test_loaded_values_win_over_those_of_an_alias():
         fused = ops.randn(12, 4)
         cell = holding(q=Parameter(fused[:6]), k=Parameter(fused[6:]), fused=fused)
         cell.same = Parameter(cell.q)
-    hyperinit.load(cell, {"q": STORED, "k": -STORED}, missing="init", seed=0)
+    with pytest.warns(hyperinit.HyperinitWarning, match="'same' was computed or copied from 'q'"):
+        hyperinit.load(cell, {"q": STORED, "k": -STORED}, missing="init", seed=0)
     assert_same(cell.q.asnumpy(), STORED)
     assert_same(cell.k.asnumpy(), -STORED)
 

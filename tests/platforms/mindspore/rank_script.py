@@ -61,7 +61,7 @@ def main(folder):
             saved[f"{label} {name}"] = parameter.asnumpy().copy()
 
     with hyperinit.init_empty_weights():
-        model, planned, sharded = Network(), Network(), Network()
+        model, planned, sharded = (Network() for _ in range(3))
     model.up.weight.layout = model.table.embedding_table.layout = layout("tp", "None")
     model.up.bias.layout, model.down.weight.layout = layout("tp"), layout("None", "tp")
     save("start", init_parameters(model, seed=3))
