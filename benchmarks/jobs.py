@@ -90,6 +90,12 @@ def on_recycled_memory(job, labels, targets):
     return replace(job, title=title, contenders=contenders, targets=targets, recycled=True)
 
 
+def scaling(title, function, count):
+    few, many = f"{count:,}", f"{4 * count:,}"
+    contenders = pair(f"scaling.{function}", {few: count, many: 4 * count})
+    return Job(title, contenders, (time(few, 5, many),))
+
+
 IMPORTS = {
     "hyperinit": "import hyperinit",
     "every public name": "from hyperinit import *",
@@ -125,6 +131,12 @@ JOBS = {
         pair("initializing.small_tensors", {"10,000": 10_000, "100,000": 100_000}),
         (time("10,000", 12, "100,000"),),
     ),
+    "writes": scaling("Write every other row", "row_writes", 1250),
+    "products": scaling("Scale each row", "row_products", 500),
+    "averages": scaling("Average with the transpose", "averages", 100),
+    "rules": scaling("Rules in a plan", "plan_rules", 1000),
+    "policies": scaling("Rules in a policy", "policy_rules", 1000),
+    "joins": scaling("Read each part of a concat", "joins", 2000),
     "mesh": Job(
         "Initialise equal shards on two meshes",
         pair("initializing.on_a_mesh", {"16 ranks": 16, "16,384 ranks": 16_384}),

@@ -22,14 +22,16 @@ def named(name: object) -> KnownBackend:
 def find_owner(thing: object) -> KnownBackend | None:
     """The backend of a model, tensor or device. Of two, the one with the nearer base class."""
     bases = type(thing).__mro__
+    usable = [known for known, error in _imported() if error is None]
     claims = [
         (bases.index(kind) if kind in bases else len(bases), known)
-        for known, error in _imported()
-        if error is None
+        for known in usable
         for kind in known.adapter().types
         if isinstance(thing, kind)
     ]
-    return min(claims, key=lambda claim: claim[0])[1] if claims else None
+    if claims:
+        return min(claims, key=lambda claim: claim[0])[1]
+    return next((known for known in usable if known.adapter().owns(thing)), None)
 
 
 def owner_of(thing: object, what: str) -> KnownBackend:

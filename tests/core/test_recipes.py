@@ -2,6 +2,7 @@
 
 import math
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -224,3 +225,58 @@ def test_a_replay_leaves_out_what_was_sliced_away():
     )
     negated = Replay((4,), "float32", "negative", np.negative, [kept])
     np.testing.assert_array_equal(negated.compute(keyed(negated)), -kept.compute(keyed(kept)))
+
+
+@given(st.data())
+@settings(max_examples=25)
+def test_long_chains_of_writes_and_their_branches(data):
+    versions = [(Values(numbered((9, 7))), numbered((9, 7)))]
+    for number in range(40):
+        recipe, array = versions[-1] if number % 10 else data.draw(st.sampled_from(versions))
+        box, array = data.draw(boxes_in(array.shape)), array.copy()
+        array[boxes.index_of(box)] += number
+        versions.append(
+            (recipe.overwrite(box, Pointwise("add", recipe.window(box), number)), array)
+        )
+    for recipe, array in versions[::8]:
+        box = data.draw(boxes_in(array.shape))
+        np.testing.assert_array_equal(
+            recipe.window(box).compute(Context()), array[boxes.index_of(box)]
+        )
+
+
+def count_calls(monkeypatch, owner, name, work):
+    calls, original = [], getattr(owner, name)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, lambda *args: calls.append(None) or original(*args))
+        work()
+    return len(calls)
+
+
+def write_rows(count):
+    recipe = Constant((2 * count, 4), "float32", 1)
+    for row in range(0, 2 * count, 2):
+        box = (range(row, row + 1), range(4))
+        recipe = recipe.overwrite(box, Pointwise("mul", recipe.window(box), 2.0))
+    assert recipe.compute(Context()).sum() == 12 * count
+
+
+def read_parts(count):
+    whole = concatenated([Constant((2,), "int32", n) for n in range(count)], 0, np.dtype("int32"))
+    assert [whole.window((range(2 * n, 2 * n + 2),)).value for n in range(count)] == [*range(count)]
+
+
+@pytest.mark.parametrize("work", [write_rows, read_parts])
+def test_four_times_the_pieces_are_four_times_the_work(monkeypatch, work):
+    few, many = (count_calls(monkeypatch, boxes, "intersect", partial(work, n)) for n in (64, 256))
+    assert many < 5 * few
+
+
+def test_a_value_that_is_reached_by_many_paths_is_computed_once(monkeypatch):
+    recipe, array = Values(numbered((4, 4))), numbered((4, 4))
+    for _ in range(18):
+        halves = [Pointwise("mul", each, 0.5) for each in (recipe, recipe.transpose((1, 0)))]
+        recipe, array = Pointwise("add", *halves), 0.5 * array + 0.5 * array.T
+    corner = recipe.window((range(2), range(1, 4)))
+    assert count_calls(monkeypatch, Values, "fill", lambda: corner.compute(Context())) < 18
+    np.testing.assert_array_equal(corner.compute(Context()), array[:2, 1:])

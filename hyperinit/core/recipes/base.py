@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,11 +18,13 @@ import numpy as np
 
 from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.layout import boxes
+from hyperinit.core.layout.box_index import BoxIndex
 from hyperinit.core.layout.boxes import Box, Shape
 from hyperinit.core.random.stream import Key
 
 # The most elements that a recipe holds in one temporary array. It fits a core's cache.
 SCRATCH = 1 << 17
+_FEW_PIECES = 16  # Up to here, looking at each is quicker than an index.
 _NOT_WORTH_CUTTING = 256  # elements
 
 
@@ -31,6 +34,8 @@ class Context:
 
     keys: Mapping[int, Key] = field(default_factory=dict)  # by the draw's serial number
     replayed: dict[Recipe, Array] = field(default_factory=dict)
+    # Recent results inside one slab of arithmetic, which can reach a value by many paths.
+    recent: dict[tuple[Recipe, Box], Array] | None = None
     reads: list[int] = field(default_factory=list)  # the bytes of each read from a file
 
 
@@ -130,18 +135,16 @@ class Elementwise(Recipe):
         return ((recipe, box) for recipe in self.inputs)
 
 
-def walk(root: Recipe, only: type[Recipe] = Recipe) -> list[Recipe]:
+def walk(root: Recipe, follow: Callable[[Recipe], bool] = bool) -> list[Recipe]:
     """The recipe and all that it depends on, each once, and each after its inputs.
 
-    The walk stops at inputs that are not of the class ``only``.
+    The walk leaves out the inputs that it is not to ``follow``.
     """
     found: dict[Recipe, None] = {}
     stack = [(root, iter(root.inputs))]
     while stack:
         recipe, inputs = stack[-1]
-        pending = next(
-            (each for each in inputs if each not in found and isinstance(each, only)), None
-        )
+        pending = next((each for each in inputs if each not in found and follow(each)), None)
         if pending is None:
             found[recipe] = None
             stack.pop()
@@ -309,9 +312,21 @@ class Mosaic(Recipe):
     def order(self) -> tuple[int, ...]:
         return self.pieces[0].recipe.order if self.pieces else super().order
 
+    @cached_property
+    def _index(self) -> BoxIndex:
+        index = BoxIndex()
+        for number, piece in enumerate(self.pieces):
+            if all(piece.box):
+                index.add(number, piece.box)
+        return index
+
     def pieces_in(self, box: Box) -> Iterator[Piece]:
         """The pieces cut down to a box, and counted from its corner."""
-        for piece in self.pieces:
+        pieces = self.pieces
+        if len(pieces) > _FEW_PIECES:
+            near = sorted(number for group in self._index.near(box) for number in group)
+            pieces = [pieces[number] for number in near]
+        for piece in pieces:
             if (common := boxes.intersect(box, piece.box)) is not None:
                 inner = boxes.compose(piece.inner, boxes.within(piece.box, common))
                 yield Piece(boxes.within(box, common), piece.recipe, inner)
@@ -341,41 +356,67 @@ class Mosaic(Recipe):
             piece.recipe.fill(piece.inner, out[boxes.index_of(piece.box)], context)
 
 
+class _Writes:
+    """The regions of a chain of writes, which all its links share."""
+
+    def __init__(self, floor: Recipe) -> None:
+        self.floor = floor  # what the first write went to
+        self.links: list[weakref.ref[Overwritten]] = []
+        self.regions = BoxIndex()
+
+
 class Overwritten(Mosaic):
     """A write to a region. A chain of them is cheap to extend, and becomes pieces when needed."""
 
     def __init__(self, base: Recipe, region: Box, patch: Recipe) -> None:
         Recipe.__init__(self, base.shape, base.dtype, base, patch)
         self.base, self.region, self.patch = base, region, patch
+        self._writes: _Writes = _Writes(base)
+        if isinstance(base, Overwritten) and base._writes.links[-1]() is base:
+            self._writes = base._writes
+        self._number = len(self._writes.links)
+        self._writes.links.append(weakref.ref(self))
+        self._writes.regions.add(self._number, region)
 
     @cached_property
     def pieces(self) -> Sequence[Piece]:
         pieces: list[Piece] = []
-        uncovered = [boxes.whole(self.shape)]
+        numbers, uncovered = itertools.count(1), BoxIndex()
+        left = {0: boxes.whole(self.shape)}
+        uncovered.add(0, left[0])
         layer: Recipe = self
-        while uncovered and isinstance(layer, Overwritten):
-            left: list[Box] = []
-            for box in uncovered:
-                if (shown := boxes.intersect(box, layer.region)) is None:
-                    left.append(box)
-                else:
+        while left and isinstance(layer, Overwritten):
+            near = [item for group in uncovered.near(layer.region) for item in group.items()]
+            for number, box in near:
+                if (shown := boxes.intersect(box, layer.region)) is not None:
                     pieces.append(Piece(shown, layer.patch, boxes.within(layer.region, shown)))
-                    left += boxes.subtract(box, shown)
-            uncovered, layer = left, layer.base
-        return [*(Piece(box, layer, box) for box in uncovered), *reversed(pieces)]
+                    uncovered.remove(number, left.pop(number))
+                    for rest, new in zip(boxes.subtract(box, shown), numbers, strict=False):
+                        left[new] = rest
+                        uncovered.add(new, rest)
+            layer = layer.base
+        return [*(Piece(box, layer, box) for box in left.values()), *reversed(pieces)]
 
     def view(self, shape: Shape, axes: Sequence[Axis]) -> Recipe:
-        # Layer by layer, since a loop that reads and writes rows would cut pieces at every step.
+        # Without `pieces`, since a loop that reads and writes rows would cut them at every step.
         seen = viewed_box(axes, boxes.whole(shape))
         layer: Recipe = self
         while isinstance(layer, Overwritten):
-            shown = boxes.intersect(seen, layer.region)
-            if shown == seen:
-                return _view_of(layer.patch, boxes.within(layer.region, seen), shape, axes)
-            if shown is not None:
-                return Recipe.view(layer, shape, axes)
-            layer = layer.base
+            if last := layer._last_write_to(seen):
+                if boxes.intersect(seen, last.region) != seen:
+                    return Recipe.view(last, shape, axes)
+                return _view_of(last.patch, boxes.within(last.region, seen), shape, axes)
+            layer = layer._writes.floor
         return layer.view(shape, axes)
+
+    def _last_write_to(self, box: Box) -> Overwritten | None:
+        if boxes.intersect(box, self.region) is not None:
+            return self
+        last = -1
+        for group in self._writes.regions.near(box):
+            earlier = (n for n in reversed(group) if n < self._number)
+            last = max(last, next((n for n in earlier if boxes.intersect(box, group[n])), -1))
+        return self._writes.links[last]() if last >= 0 else None
 
 
 def _view_of(recipe: Recipe, seen: Box, shape: Shape, axes: Sequence[Axis]) -> Recipe:

@@ -189,6 +189,7 @@ def _checked(recipe: Recipe, values: Array) -> Array:
 
 Operation: TypeAlias = Literal["add", "sub", "mul", "div", "max", "min", "erfinv"]
 
+_RECENT = 32  # results, of at most `SCRATCH` elements each
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -220,18 +221,25 @@ class Pointwise(Elementwise):
         self.operation = operation
 
     def fill(self, box: Box, out: Array, context: Context) -> None:
-        steps = [step for step in walk(self, only=Pointwise) if isinstance(step, Pointwise)]
         for slab in boxes.slabs(out.shape, SCRATCH):
             with np.errstate(all="ignore"):
-                values = _evaluate(steps, boxes.compose(box, slab), context)
+                values = _evaluate(self, boxes.compose(box, slab), context)
             target = out[boxes.index_of(slab)]
             kernel.convert(np.broadcast_to(values, target.shape), target)
 
 
-def _evaluate(steps: Sequence[Pointwise], box: Box, context: Context) -> Array:
-    """A box of the last step, in float32. Chains can be thousands long, so spent values go."""
-    last_use = {recipe: step for step in steps for recipe in step.inputs}
+def _evaluate(last: Pointwise, box: Box, context: Context) -> Array:
+    """A box in float32. Chains can be thousands long, so spent values go."""
+    recent = {} if context.recent is None else context.recent
+    if (last, box) in recent:
+        return recent[last, box]
+    context = replace(context, recent=recent)
     known: dict[Recipe, Array] = {}
+
+    def is_step(recipe: Recipe) -> bool:
+        if (recipe, box) in recent:
+            known[recipe] = recent[recipe, box]
+        return isinstance(recipe, Pointwise) and recipe not in known
 
     def values_of(recipe: Recipe) -> Array:
         if isinstance(recipe, Constant):
@@ -240,12 +248,16 @@ def _evaluate(steps: Sequence[Pointwise], box: Box, context: Context) -> Array:
             known[recipe] = recipe.compute(context, box, FLOAT32)
         return known[recipe]
 
+    steps = [step for step in walk(last, is_step) if isinstance(step, Pointwise)]
+    last_use = {recipe: step for step in steps for recipe in step.inputs}
     for step in steps:
         known[step] = np.asarray(_OPERATIONS[step.operation](*map(values_of, step.inputs)))
         for recipe in step.inputs:
             if last_use[recipe] is step:
                 known.pop(recipe, None)
-    return known[steps[-1]]
+    if len(recent) >= _RECENT:
+        del recent[next(iter(recent))]
+    return recent.setdefault((last, box), known[last])
 
 
 class Cast(Elementwise):

@@ -42,6 +42,7 @@ def _has_process_group() -> bool:
 
 class TorchBackend(Backend):
     types = (torch.nn.Module, torch.Tensor, torch.device)
+    _tensors_take_attributes = True
 
     def init_on_device(self, device: str, include_buffers: bool) -> AbstractContextManager[None]:
         return blocks.init_on_device(_device(device), include_buffers)

@@ -50,7 +50,21 @@ def guard_by_any(layer):
         layer.half()
 
 
-@pytest.mark.parametrize("finish", [guard_by_is_meta, guard_by_type, guard_by_device, guard_by_any])
+def guard_by_variable(layer):
+    is_deferred = layer.weight.is_meta
+    if not is_deferred:
+        layer.weight.fill_(3)
+
+
+def guard_by_helper(layer):
+    def is_deferred(tensor):
+        return tensor.is_meta
+
+    if not is_deferred(layer.weight):
+        layer.weight.fill_(3)
+
+
+@pytest.mark.parametrize("finish", [f for name, f in globals().items() if "guard_by" in name])
 def test_work_that_is_skipped_on_the_meta_device_is_recorded(finish):
     assert_faithful(finish)
 
@@ -67,7 +81,9 @@ def test_only_a_models_own_conditions_see_another_device():
     def look(layer):
         layer.seen = layer.weight.is_meta, layer.weight.device
         assert layer.weight.is_meta
-        exec("assert weight.is_meta", {"weight": layer.weight})  # as pytest does not rewrite it
+        assert all(each.is_meta for each in layer.parameters())
+        for claim in ("w.is_meta", "w.is_meta and w.is_meta", "all(e.is_meta for e in [w, w])"):
+            exec(f"assert {claim}", {"w": layer.weight})  # as pytest does not rewrite it
 
     with hyperinit.init_empty_weights():
         layer = Built(look)

@@ -53,4 +53,5 @@ def test_the_default_generator_is_recognised():
 
 def test_the_names_of_wrapped_children():
     for wrapped in (checkpoint_wrapper(nn.ReLU()), torch.compile(nn.ReLU(), backend="eager")):
-        assert set(internals.own_children(wrapped)) <= internals.WRAPPED_CHILDREN
+        [child] = internals.own_children(wrapped)
+        assert child in internals.WRAPPED_CHILDREN

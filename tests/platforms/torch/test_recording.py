@@ -127,6 +127,8 @@ DETERMINISTIC = {
     "channels last": (lambda: grid().view(1, 2, 3, 4).to(memory_format=torch.channels_last), None),
     "own generator": (lambda: torch.randn(5, generator=torch.Generator().manual_seed(1)), None),
     "torch.load": (saved_and_loaded, None),
+    "quantile": (lambda: torch.quantile(torch.arange(5.0), 0.5), None),
+    "nothing selected": (grid, lambda w: w.__setitem__(torch.tensor(False), 0)),
     "empty": (lambda: torch.zeros(0, 3), None),
 }
 
