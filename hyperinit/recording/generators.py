@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,15 @@ from hyperinit.core.errors import warn
 class OtherGenerators:
     def __init__(self) -> None:
         self._states = generator_states()
+
+    @contextmanager
+    def ignoring(self) -> Iterator[None]:
+        """For our own use of a generator, which is none of the model's."""
+        unused = [name for name, now in generator_states().items() if self._states.get(name) == now]
+        yield
+        self._states.update(
+            {name: now for name, now in generator_states().items() if name in unused}
+        )
 
     def warn_if_used(self) -> None:
         """Call this when data becomes a tensor. It warns once for each generator."""
