@@ -144,9 +144,10 @@ def test_an_index_cannot_lead_outside(folder, path):
         ('{"weight_map": {"a": 1}}', "names to files"),
         ('{"weight_map": []}', "names to files"),
         ('{"weight_map": {"a": "x", "a": "y"}}', "twice"),
+        ('// shards\n{"weight_map": {}}', "an index is a JSON object"),
         (LFS_POINTER.decode(), "LFS"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_bad_indexes(folder, text, cause):
     (folder / INDEX).write_text(text)

@@ -5,8 +5,11 @@ import json
 import multiprocessing
 import os
 import pickle
+import signal
+import subprocess
 import sys
 import tarfile
+import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,6 +26,7 @@ from tests.checkpoint.checks import (
     assert_refused,
     assert_same,
 )
+from tests.ranks import ROOT
 
 ARRAYS = {"a": np.random.default_rng(0).random((512, 256), np.float32), "b": np.arange(5)}
 
@@ -130,6 +134,7 @@ def test_other_file_systems(server, url, tmp_path):
     for each in (f"memory://{tmp_path.name}", f"zip://inner::{tmp_path}/all.zip", folder.as_uri()):
         assert_holds(open_checkpoint(each), ARRAYS)
     assert_holds(open_checkpoint(folder.as_uri().replace("://", "://localhost")), ARRAYS)
+    assert_holds(open_checkpoint(f"simplecache::{folder.as_uri()}".replace("%20", " ")), ARRAYS)
     assert_refused("memory://absent", "does not exist")
     assert_refused("nosuchscheme://bucket/file", "nosuchscheme")
 
@@ -248,3 +253,40 @@ def test_an_opened_checkpoint_in_another_process(server, url, tmp_path, store):
     assert child.exitcode == 0
     assert_same(tensor, ARRAYS["a"])
     assert_same(pickle.loads(pickle.dumps(tensor)), ARRAYS["a"])
+
+
+LOAD = """
+import signal, sys, numpy, pytest, hyperinit
+from tests import toy
+signal.signal(signal.SIGINT, signal.default_int_handler)
+toy.register(pytest.MonkeyPatch())
+stored = hyperinit.open_checkpoint(sys.argv[1])
+print(flush=True), input()
+hyperinit.load(toy.Model({"a": numpy.zeros((64, 256), "float32")}), {"a": stored["a"][:64]})
+"""
+
+
+@pytest.mark.parametrize("store", ["web", "hub"])
+def test_ctrl_c_while_a_server_stalls(server, url, tmp_path, store):
+    stalled, released = threading.Event(), threading.Event()
+
+    def stall(request):
+        stalled.set()
+        released.wait()
+
+    settings = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home")}
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | settings
+    command = [sys.executable, "-c", LOAD, url if store == "web" else "hf://org/name/my model"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **pipes) as process:
+        try:
+            process.stdout.readline()
+            server.special = stall
+            print(file=process.stdin, flush=True)
+            assert stalled.wait(60)
+            process.send_signal(signal.SIGINT)
+            # Sooner than the first request would time out.
+            assert "KeyboardInterrupt" in process.communicate(timeout=50)[1]
+        finally:
+            process.kill()
+            released.set()

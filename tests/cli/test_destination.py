@@ -1,6 +1,7 @@
 """`convert` overwrites nothing unasked, and leaves nothing half-written."""
 
 import errno
+import json
 import multiprocessing
 import os
 import shutil
@@ -242,3 +243,23 @@ def test_a_tensor_larger_than_the_memory_bound_is_streamed(start, save_sparse, t
     shutil.rmtree(tmp_path / "out")
     assert status == 1
     assert "1 of 136,314,880 elements  0.000976562" in out
+
+
+def test_a_folder_that_version_0_1_wrote_opens_and_can_be_replaced(cli, save):
+    """Its bytes, with what a killed run of it left."""
+    header = (
+        '{"__metadata__":{"format":"pt","hyperinit.saved_by":"torch"},'
+        '"%s":{"dtype":"F32","shape":[16],"data_offsets":[0,64]}}'
+    )
+    files = {"a": "model-00001-of-00002.safetensors", "é": "model-00002-of-00002.safetensors"}
+    os.makedirs("out/.out.partial-k2_x9abc/new")
+    Path("out/.out.partial-k2_x9abc/lock").touch()
+    for name, file in files.items():
+        text = (header % json.dumps(name)[1:-1]).ljust(128).encode()
+        Path("out", file).write_bytes((128).to_bytes(8, "little") + text + bytes(64))
+    index = {"metadata": {"total_size": 128}, "weight_map": files}
+    Path("out/model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    save("same", dict.fromkeys(files, np.zeros(16, "float32")))
+    assert cli("diff", "same", "out")[::2] == (0, "")
+    assert cli("convert", save("other", {"w": np.eye(2)}), "out", "--force").status == 0
+    assert sorted(os.listdir("out")) == ["model.safetensors", "model.safetensors.index.json"]

@@ -62,6 +62,8 @@ def unrecognised(file: CheckpointPath, formats: Sequence[str]) -> CheckpointErro
     """For a file that none of these formats takes for its own."""
     if cause := _stand_in(file) or (len(formats) > 1 and _kind(file)):
         return CheckpointError(f"{file} is {cause}.")
+    if file.name.endswith(".json"):
+        return damaged(file, f"an index is a JSON object, and this starts with {file.head[:24]!r}")
     if not any(file.head):
         return damaged(file, "it starts with nothing but zeros, as an unfinished copy does")
     return CheckpointError(

@@ -107,22 +107,22 @@ class _Snapshot:
         return self.paths.setdefault(path, HubPath(self, path))
 
     def open(self, local_files_only: bool) -> None:
-        import huggingface_hub as hub
+        from huggingface_hub import constants, errors
 
-        if local_files_only or hub.constants.HF_HUB_OFFLINE:
+        if local_files_only or constants.HF_HUB_OFFLINE:
             self._open_cached()
             return
         pinned = _COMMIT.fullmatch(self.revision)
         try:
             self.commit = self.revision if pinned else self._resolve()
             self.sizes = self._list()
-        except hub.errors.RevisionNotFoundError:
+        except errors.RevisionNotFoundError:
             raise
         except Exception as error:  # The hub is down, or refuses. Its client uses the cache too.
             current = self.commit
             try:
                 self._open_cached()
-            except hub.errors.LocalEntryNotFoundError:
+            except errors.LocalEntryNotFoundError:
                 raise error from None
             if self.commit != current:
                 warn(
@@ -145,11 +145,12 @@ class _Snapshot:
     def _list(self) -> dict[str, int]:
         """A commit never changes, so the hub is asked for its files once."""
         import huggingface_hub as hub
+        from huggingface_hub import constants, errors
 
         if cached_tree := getattr(hub, "get_cached_repo_tree", None):  # from snapshot_download
-            with suppress(hub.errors.CachedRepoTreeNotFoundError):
+            with suppress(errors.CachedRepoTreeNotFoundError):
                 return _sizes(cached_tree(self.id, revision=self.commit, **self.options))
-        kept = Path(hub.constants.HF_ASSETS_CACHE, "hyperinit", "listings", f"{self.commit}.json")
+        kept = Path(constants.HF_ASSETS_CACHE, "hyperinit", "listings", f"{self.commit}.json")
         with suppress(OSError, ValueError):
             return dict(json.loads(kept.read_bytes()))
         api = hub.HfApi(token=self.token)
