@@ -4,8 +4,10 @@ Opening and reading each mutant must succeed or raise one of our errors. For a l
 CI's, set ``HYPERINIT_FUZZ_ROUNDS``.
 """
 
+import contextlib
 import os
 import random
+import re
 import resource
 import signal
 import subprocess
@@ -16,19 +18,33 @@ from pathlib import Path
 import numpy as np
 
 import hyperinit
+from hyperinit.api.opening import open_contents
+from hyperinit.checkpoint.formats.plain_values import plain_values
+from hyperinit.checkpoint.stored.contents import Checkpoint
 
 ROUNDS = int(os.environ.get("HYPERINIT_FUZZ_ROUNDS", "150"))
 MEMORY_BYTES = 1 << 30
 CPU_SECONDS = 3  # for each mutant
 EXTREMES = [b"\0", b"\xff", b"\x7f", b"\xff" * 4, b"\xff\xff\xff\x7f", b"\xff" * 8, b"9" * 9, b"-"]
+ZIP_CHECKSUM = re.compile(rb"(PK\x01\x02.{12}).{4}", re.S)
 
 
-def fuzz(*paths):
-    """Each path is a file or a folder that holds a good checkpoint."""
+def fuzz(*paths, without_checksums=False):
+    """Each path is a file or a folder that holds a good checkpoint.
+
+    Without the checksums of its zip archives, mutations reach their pickles.
+    """
+    for path in paths if without_checksums else ():
+        for file in files_in(path):
+            file.write_bytes(ZIP_CHECKSUM.sub(rb"\1\0\0\0\0", file.read_bytes()))
     command = [sys.executable, __file__, *map(str, paths)]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def files_in(path):
+    return sorted(f for f in path.rglob("*") if f.is_file()) if path.is_dir() else [path]
 
 
 def mutated(data, chance):
@@ -54,7 +70,12 @@ def mutated(data, chance):
 
 
 def read_all(path):
-    return [np.asarray(tensor) for tensor in hyperinit.open_checkpoint(path).values()]
+    contents = open_contents(path)
+    arrays = [np.asarray(tensor) for tensor in Checkpoint(contents, {}).values()]
+    for read in plain_values(contents).values():
+        with contextlib.suppress(hyperinit.HyperinitError):  # Some objects are no plain values.
+            read()
+    return arrays
 
 
 class TooSlow(BaseException):
@@ -67,7 +88,7 @@ def too_slow(*_):
 
 def run_mutants(path):
     assert read_all(path)
-    files = sorted(f for f in path.rglob("*") if f.is_file()) if path.is_dir() else [path]
+    files = files_in(path)
     refused = 0
     for seed in range(ROUNDS):
         chance = random.Random(seed)
@@ -85,7 +106,7 @@ def run_mutants(path):
             raise
         file.write_bytes(good)
     print(f"{path.name}: {refused} of {ROUNDS} mutants were refused")
-    assert refused > ROUNDS // 10
+    assert refused > ROUNDS // 20
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def plain(value):
     return [plain(each) for each in value] if isinstance(value, list | tuple) else value
 
 
-@given(values, st.integers(2, 5))
+@given(values, st.integers(1, 5))
 def test_data_reads_as_python_reads_it(value, protocol):
     data = pickle.dumps([value, collections.OrderedDict(again=value)], protocol)
     read = PickleReader(LocalPath(__file__), io.BytesIO(data)).read()

@@ -20,6 +20,7 @@ def hyperinit_checkpoint_formats() -> list[CheckpointFormat]:
     from hyperinit.checkpoint.formats.paddle_save import PaddleSave
     from hyperinit.checkpoint.formats.safetensors import Safetensors
     from hyperinit.checkpoint.formats.torch_distributed import TorchDistributed
+    from hyperinit.checkpoint.formats.torch_ranks import TorchRanks
     from hyperinit.checkpoint.formats.torch_save import TorchSave
 
     # The first that recognises a path reads it. Paddle's takes any pickle, so it comes last.
@@ -32,5 +33,6 @@ def hyperinit_checkpoint_formats() -> list[CheckpointFormat]:
         MindSporeSave(),
         MindSporeDistributed(),
         PaddleDistributed(),
+        TorchRanks(),
         PaddleSave(),
     ]

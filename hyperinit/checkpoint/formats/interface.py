@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -26,3 +26,7 @@ class CheckpointFormat(ABC):
 
         Mappings may nest, and a tuple as a key stands for nested keys.
         """
+
+    def _plain_values(self, path: CheckpointPath) -> Mapping[tuple[str, ...], Callable[[], object]]:
+        """What lies beside the tensors, such as a step or a rate. Calling one reads it."""
+        return {}

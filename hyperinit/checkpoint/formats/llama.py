@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
-from hyperinit.checkpoint.finding.indexes import require_all
 from hyperinit.checkpoint.formats.interface import CheckpointFormat
-from hyperinit.checkpoint.formats.torch_save import TorchSave
-from hyperinit.checkpoint.io.damage import parsing, read_json, refuse_stand_in
+from hyperinit.checkpoint.formats.pickled_tensors import tensors_in
+from hyperinit.checkpoint.formats.ranks import require_ranks
+from hyperinit.checkpoint.formats.torch_containers import read_saved
+from hyperinit.checkpoint.io.damage import parsing, read_json
 from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.stored.nesting import Keys
 from hyperinit.checkpoint.stored.tensor_parallel import Parts
 from hyperinit.checkpoint.stored.tensors import StoredTensor
-from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, listing
+from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, listing, warn
+
+# By the end of a name. None stands for a copy in every file.
+_COLUMN_PARALLEL = ("wq", "wk", "wv", "w1", "w3", "output")
+_DIMS: dict[str, int | None] = {
+    **{f"{layer}.{leaf}": 0 for layer in _COLUMN_PARALLEL for leaf in ("weight", "bias")},
+    **{f"{layer}.weight": 1 for layer in ("wo", "w2")},
+    **{f"{layer}.bias": None for layer in ("wo", "w2")},
+    **{f"{layer}.weight": None for layer in ("norm", "attention_norm", "ffn_norm")},
+    "rope.freqs": None,
+}
 
 
 class Llama(CheckpointFormat):
@@ -34,7 +46,9 @@ class Llama(CheckpointFormat):
                 "Keep those of one."
             )
         ranks = [int(match["rank"]) for match in matches]
-        require_all(path, ranks, int(matches[0]["count"] or ranks[-1] + 1))
+        ending = matches[0][0][matches[0].end("rank") :]
+        count = int(matches[0]["count"] or ranks[-1] + 1)
+        require_ranks(path, ranks, count, lambda rank: f"consolidated.{rank:02}{ending}")
         files = [path / match[0] for match in matches]
         shards = [_read_shard(file) for file in files]
         _refuse_copies(files)
@@ -48,7 +62,12 @@ class Llama(CheckpointFormat):
             _check_width(path, shards)
         if len(shards) == 1:
             return shards[0]
-        return {k: Parts(".".join(k), [shard[k] for shard in shards]) for k in shards[0]}
+        first = {".".join(keys): tensor for keys, tensor in shards[0].items()}
+        return {
+            keys: Parts(name, [shard[keys] for shard in shards], _dim_of(name, first))
+            for keys in shards[0]
+            for name in [".".join(keys)]
+        }
 
 
 class LlamaDifference(Llama):
@@ -57,9 +76,18 @@ class LlamaDifference(Llama):
 
 
 def _read_shard(file: CheckpointPath) -> dict[Keys, StoredTensor]:
-    refuse_stand_in(file)
+    saved = read_saved(file)
     with parsing(file, "a file of torch.save"):
-        return TorchSave().read(file)
+        return tensors_in(saved.tree, file, saved.tensor_of)
+
+
+def _dim_of(name: str, shard: Mapping[str, StoredTensor]) -> int | Literal["unknown"] | None:
+    ending = ".".join(name.split(".")[-2:])
+    norm = shard.get(f"{name.removesuffix(ending)}norm.weight")
+    if ending == "tok_embeddings.weight" and norm is not None:
+        # Llama 2 cuts the model's width, which the last norm has whole, and Llama 3 the rows.
+        return int(shard[name].shape[1:] != norm.shape)
+    return _DIMS.get(ending, "unknown")
 
 
 def _refuse_copies(files: Sequence[CheckpointPath]) -> None:
@@ -81,7 +109,14 @@ def _check_width(folder: CheckpointPath, shards: Sequence[Mapping[Keys, StoredTe
     queries = ("layers.0.attention.wq.weight",)
     if queries not in shards[0] or not (file := folder / "params.json").is_file():
         return
-    params = read_json(file, 0, file.size)
+    try:
+        params = dict(read_json(file, 0, file.size))
+    except (CheckpointError, TypeError, ValueError):
+        warn(
+            f"{file} is not a JSON object, so it cannot confirm that consolidated."
+            f"{len(shards) - 1:02}.pth is the last file."
+        )
+        return
     rows = sum(shard[queries].shape[0] for shard in shards)
     if "head_dim" not in params and isinstance(params.get("dim"), int) and rows < params["dim"]:
         raise CheckpointNotFoundError(

@@ -7,10 +7,10 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from hyperinit.checkpoint.finding.indexes import require_all
 from hyperinit.checkpoint.formats.interface import CheckpointFormat
 from hyperinit.checkpoint.formats.mindspore_save import MindSporeSave
 from hyperinit.checkpoint.formats.mindspore_strategy import Split, is_strategy, read_strategy
+from hyperinit.checkpoint.formats.ranks import require_ranks
 from hyperinit.checkpoint.formats.safetensors import Safetensors
 from hyperinit.checkpoint.io.damage import damaged, parsing, refuse_stand_in
 from hyperinit.checkpoint.io.paths import CheckpointPath
@@ -41,7 +41,7 @@ class MindSporeDistributed(CheckpointFormat):
                 "slices fit together. Put it into that folder. If each rank saved the whole "
                 "model, give the path of one rank's file."
             )
-        require_all(path, ranks, max(ranks[-1] + 1, needed))
+        require_ranks(path, ranks, max(ranks[-1] + 1, needed), "rank_{}".format)
         holders: dict[str, dict[int, Recipe]] = defaultdict(dict)
         for rank, file in enumerate(_latest_files(folders)):
             for name, tensor in _read_rank(file).items():

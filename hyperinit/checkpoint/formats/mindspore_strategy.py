@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import codecs
 import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hyperinit.checkpoint.finding.indexes import is_index
 from hyperinit.checkpoint.formats.protobuf import Field, MessageReader
 from hyperinit.checkpoint.io.damage import read_json
 from hyperinit.checkpoint.io.paths import CheckpointPath
@@ -58,14 +58,18 @@ class Split:
 
 
 def is_strategy(file: CheckpointPath) -> bool:
-    if is_index(file):
+    if _is_json(file):
         return b'"current_stage"' in file.head or b'"parallel_layout_item"' in file.head
     return bool(re.match(rb"\x08[\x00-\x7f][\x12\x1a][\x80-\xff]{0,4}[\x00-\x7f]\x0a", file.head))
 
 
+def _is_json(file: CheckpointPath) -> bool:
+    return file.head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+
+
 def read_strategy(file: CheckpointPath) -> Iterator[tuple[str, int, Split]]:
     """Each parameter's name, pipeline stage and split."""
-    stage, layouts = _from_json(file) if is_index(file) else _from_protobuf(file)
+    stage, layouts = _from_json(file) if _is_json(file) else _from_protobuf(file)
     for name, layout in layouts.items():
         merged = re.fullmatch(r"(\d{1,6})-(.+)", name)  # as merge_pipeline_strategys spells it
         split = _split(file, layout)

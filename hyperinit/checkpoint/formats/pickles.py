@@ -11,7 +11,7 @@ import pickle
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 from hyperinit.checkpoint.io.damage import damaged
 from hyperinit.checkpoint.io.paths import CheckpointPath, cut_off
@@ -36,7 +36,7 @@ class _Opaque:
 
 
 class Items(_Opaque, list[Any]):  # type: ignore[misc]
-    """A list, tuple or set."""
+    """A list or, as its subclasses, a tuple or a set."""
 
     __slots__ = ()
 
@@ -45,6 +45,14 @@ class Items(_Opaque, list[Any]):  # type: ignore[misc]
         items = self[:]
         self.clear()
         return items
+
+
+class TupleItems(Items):
+    __slots__ = ()
+
+
+class SetItems(Items):
+    __slots__ = ()
 
 
 class Table(_Opaque, dict[Any, Any]):  # type: ignore[misc]
@@ -64,22 +72,42 @@ class Global:
 class Instance(Table):
     """What ``maker(*args)`` would have made, with the state and the items that it was given."""
 
-    __slots__ = ("args", "maker", "state")
+    __slots__ = ("appended", "args", "maker", "state")
 
     def __init__(self, maker: Any, args: Items) -> None:
         self.maker, self.args = maker, args
         self.state: Any = None
+        self.appended: Items | None = None
+
+    def attribute(self, name: str) -> Any:
+        """The attribute, or ``None``. A class with slots has a pair of tables as its state."""
+        tables = self.state[:2] if isinstance(self.state, Items) else [self.state]
+        return next((t[name] for t in tables if isinstance(t, Table) and name in t), None)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Payload:
-    """Bytes, or a long text in UTF-8, that were left in the stream."""
+    """Bytes, a long text or a large integer, which was left in the file."""
 
+    kind: Literal["bytes", "text", "integer", "digits"]
+    file: CheckpointPath
     offset: int
     size: int
 
+    def read(self) -> bytes | str | int:
+        data = self.file.read(self.offset, self.size)
+        if self.kind == "text":
+            return data.decode("utf-8", "surrogatepass")
+        if self.kind == "integer":
+            return int.from_bytes(data, "little", signed=True)
+        return int(data) if self.kind == "digits" else data
+
 
 PERSISTENT = Global("", "persistent_load")
+
+
+def persistent(identifier: Any) -> Instance:
+    return Instance(PERSISTENT, Items([identifier]))
 
 
 def maker_of(value: object, package: str) -> str | None:
@@ -90,16 +118,32 @@ def maker_of(value: object, package: str) -> str | None:
     return None
 
 
+def builtin_of(value: object) -> str | None:
+    """The name of the built-in function or class that made a value."""
+    return maker_of(value, "builtins") or maker_of(value, "__builtin__")
+
+
 def starts_a_pickle(head: bytes) -> bool:
     return head[:1] == pickle.PROTO and head[1:2] in (b"\2", b"\3", b"\4", b"\5")
 
 
 class PickleReader:
-    """Reads the pickles of protocols 2 to 5 that follow each other in a stream."""
+    """Reads the pickles of protocols 1 to 5 that follow each other in a stream.
 
-    def __init__(self, file: CheckpointPath, stream: BinaryIO) -> None:
+    ``origin`` is the place in the file of the stream's first byte. ``referred_to`` gives the value
+    of a persistent id, and by default that is an `Instance` of `PERSISTENT`.
+    """
+
+    def __init__(
+        self,
+        file: CheckpointPath,
+        stream: BinaryIO,
+        origin: int = 0,
+        referred_to: Callable[[Any], Any] | None = None,
+    ) -> None:
         self.persistent_ids: list[Any] = []
-        self._file, self._stream = file, stream
+        self._file, self._stream, self._origin = file, stream, origin
+        self._referred_to = referred_to or persistent
         start = stream.tell()
         self._end = stream.seek(0, os.SEEK_END)
         stream.seek(start)
@@ -124,8 +168,8 @@ class PickleReader:
         return self._stack.pop()
 
     def _ends_early(self, missing: int) -> Exception:
-        if self._end == self._file.size:
-            return cut_off(self._file, self._end + missing)
+        if self._origin + self._end == self._file.size:
+            return cut_off(self._file, self._file.size + missing)
         return damaged(self._file, "its pickle ends too early")
 
     def _bytes(self, size: int) -> bytes:
@@ -139,18 +183,24 @@ class PickleReader:
 
     def _long(self, size: int) -> int | Payload:
         # Large integers are cheap to choose so that they collide as keys.
-        return self._number(size, signed=True) if size <= 8 else self._payload(size)
+        return self._number(size, signed=True) if size <= 8 else self._payload(size, "integer")
 
-    def _payload(self, size: int) -> Payload:
+    def _digits(self) -> int | Payload:
+        offset, digits = self._origin + self._stream.tell(), self._line().removesuffix("L")
+        if len(digits) > 20:
+            return Payload("digits", self._file, offset, len(digits))
+        return digits == "01" if digits in ("00", "01") else int(digits)
+
+    def _payload(self, size: int, kind: Literal["bytes", "text", "integer"] = "bytes") -> Payload:
         offset = self._stream.tell()
         if offset + size > self._end:
             raise self._ends_early(offset + size - self._end)
         self._stream.seek(offset + size)
-        return Payload(offset, size)
+        return Payload(kind, self._file, self._origin + offset, size)
 
     def _text(self, size: int) -> str | Payload:
         if size > _LONG_TEXT:
-            return self._payload(size)
+            return self._payload(size, "text")
         return self._bytes(size).decode("utf-8", "surrogateescape")
 
     def _line(self) -> str:
@@ -178,8 +228,11 @@ class PickleReader:
         self._memo[index] = self._stack[-1]
 
     def _extend(self, items: Items) -> None:
-        if not isinstance(self._stack[-1], Instance):
-            self._stack[-1].extend(items)
+        target = self._stack[-1]
+        if isinstance(target, Instance):
+            target.appended = target.appended or Items()
+            target = target.appended
+        target.extend(items)
 
     def _update(self, items: Items) -> None:
         Table.update(self._stack[-1], zip(items[::2], items[1::2], strict=True))
@@ -197,13 +250,26 @@ class PickleReader:
 
     def _call(self) -> Instance:
         instance = Instance(*self._pop(2))
-        if maker_of(instance, "collections") == "OrderedDict" and instance.args:
-            instance.update(instance.args[0].take())  # as Python 2 passed its items
+        if instance.maker in _RECONSTRUCTORS:  # how protocol 1 makes an instance of any class
+            maker, _base, content = instance.args
+            instance = Instance(maker, content if isinstance(content, Items) else Items())
+            _move_items(content if isinstance(content, Table) else Table(), instance)
+        elif maker_of(instance, "collections") in ("OrderedDict", "Counter") and instance.args:
+            _move_items(instance.args[0], instance)
         return instance
 
-    def _persistent(self) -> Instance:
-        self.persistent_ids.append(self._stack[-1])
-        return Instance(PERSISTENT, self._pop(1))
+    def _persistent(self) -> Any:
+        self.persistent_ids.append(self._stack.pop())
+        return self._referred_to(self.persistent_ids[-1])
+
+
+_RECONSTRUCTORS = (Global("copy_reg", "_reconstructor"), Global("copyreg", "_reconstructor"))
+
+
+def _move_items(argument: Items | Table, mapping: Instance) -> None:
+    """A copy would let one argument, referred to many times, fill the memory."""
+    mapping.update(argument)
+    argument.clear()
 
 
 def _old_style_instance(reader: PickleReader) -> Instance:
@@ -216,7 +282,8 @@ _VALUES: dict[bytes, Callable[[PickleReader], Any]] = {
     pickle.NONE: lambda r: None,
     pickle.NEWTRUE: lambda r: True,
     pickle.NEWFALSE: lambda r: False,
-    pickle.INT: lambda r: int(r._line()[:20]),
+    pickle.INT: PickleReader._digits,
+    pickle.LONG: PickleReader._digits,
     pickle.BININT: lambda r: r._number(4, signed=True),
     pickle.BININT1: lambda r: r._number(1),
     pickle.BININT2: lambda r: r._number(2),
@@ -232,15 +299,15 @@ _VALUES: dict[bytes, Callable[[PickleReader], Any]] = {
     pickle.BINBYTES: lambda r: r._payload(r._number(4)),
     pickle.BINBYTES8: lambda r: r._payload(r._number(8)),
     pickle.BYTEARRAY8: lambda r: r._payload(r._number(8)),
-    pickle.EMPTY_TUPLE: lambda r: Items(),
+    pickle.EMPTY_TUPLE: lambda r: TupleItems(),
     pickle.EMPTY_LIST: lambda r: Items(),
-    pickle.EMPTY_SET: lambda r: Items(),
+    pickle.EMPTY_SET: lambda r: SetItems(),
     pickle.EMPTY_DICT: lambda r: Table(),
-    pickle.TUPLE1: lambda r: r._pop(1),
-    pickle.TUPLE2: lambda r: r._pop(2),
-    pickle.TUPLE3: lambda r: r._pop(3),
-    pickle.TUPLE: PickleReader._pop_marked,
-    pickle.FROZENSET: PickleReader._pop_marked,
+    pickle.TUPLE1: lambda r: TupleItems(r._pop(1)),
+    pickle.TUPLE2: lambda r: TupleItems(r._pop(2)),
+    pickle.TUPLE3: lambda r: TupleItems(r._pop(3)),
+    pickle.TUPLE: lambda r: TupleItems(r._pop_marked()),
+    pickle.FROZENSET: lambda r: SetItems(r._pop_marked()),
     pickle.BINGET: lambda r: r._memo[r._number(1)],
     pickle.LONG_BINGET: lambda r: r._memo[r._number(4)],
     pickle.DUP: lambda r: r._stack[-1],

@@ -6,14 +6,16 @@ import itertools
 import math
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
 from hyperinit.checkpoint.formats.interface import CheckpointFormat
+from hyperinit.checkpoint.formats.pickled_values import inert
 from hyperinit.checkpoint.formats.pickles import PickleReader, maker_of, starts_a_pickle
 from hyperinit.checkpoint.formats.safetensors import Safetensors
-from hyperinit.checkpoint.formats.torch_save import read_archive, tensor_of
+from hyperinit.checkpoint.formats.torch_zip import read_archive
 from hyperinit.checkpoint.io.damage import damaged, parsing, refuse_stand_in
 from hyperinit.checkpoint.io.paths import CheckpointPath, stream
 from hyperinit.checkpoint.io.ranges import Lazy, Unreadable, quantised
@@ -31,6 +33,7 @@ from hyperinit.core.layout.boxes import Shape
 from hyperinit.core.recipes.base import Recipe
 
 _RANK = re.compile(r"__(\d{1,9})[._]")
+_METADATA = "the metadata of torch.distributed.checkpoint"
 
 
 @dataclass
@@ -60,11 +63,11 @@ class TorchDistributed(CheckpointFormat):
 
     def read(self, path: CheckpointPath) -> dict[Keys, StoredTensor]:
         tensors: dict[str, _Tensor] = {}
-        files = _metadata_files(path) if path.is_folder() else [path]
+        files = _metadata_files(path)
         _require_one_whole_save(path, files)
         for file in files:
             refuse_stand_in(file)
-            with parsing(file, "the metadata of torch.distributed.checkpoint"):
+            with parsing(file, _METADATA):
                 _add_metadata(file, tensors)
         _check_spans([chunk for tensor in tensors.values() for chunk in tensor.chunks], files[0])
         return {
@@ -72,9 +75,18 @@ class TorchDistributed(CheckpointFormat):
             for name, tensor in tensors.items()
         }
 
+    def _plain_values(self, path: CheckpointPath) -> dict[Keys, Callable[[], object]]:
+        values: dict[Keys, Callable[[], object]] = {}
+        for file in _metadata_files(path):
+            with parsing(file, _METADATA):
+                values = _values_in_metadata(file) | values
+        return values
+
 
 def _metadata_files(folder: CheckpointPath) -> list[CheckpointPath]:
     """One for all ranks or, if they saved without collectives, one for each."""
+    if not folder.is_folder():
+        return [folder]
     names = folder.names() or [".metadata"]
     files = (folder / name for name in names if re.fullmatch(r"(__\d{1,9})?\.metadata", name))
     return [file for file in files if file.is_file()]
@@ -135,6 +147,25 @@ def _add_metadata(file: CheckpointPath, tensors: dict[str, _Tensor]) -> None:
             tensor.chunks.append(_Chunk(corner, shape, home, span, transformed))
 
 
+def _values_in_metadata(file: CheckpointPath) -> dict[Keys, Callable[[], object]]:
+    """Each value that is no tensor was saved by itself, with ``torch.save``."""
+    metadata = PickleReader(file, stream(file)).read().state
+    nesting, values = metadata.get("planner_data"), dict[Keys, Callable[[], object]]()
+    for index, place in metadata["storage_data"].items():
+        name, at = index.state["fqn"], place.state
+        if maker_of(metadata["state_dict_metadata"].get(name), "torch") == "BytesStorageMetadata":
+            start, length = sizes(file, [at["offset"], at["length"]], bounded=False)
+            keys = keys_of(name, nesting.get(name) if isinstance(nesting, dict) else None)
+            home = file.parent / at["relative_path"]
+            values[keys] = partial(_read_value, home, range(start, start + length))
+    return values
+
+
+def _read_value(file: CheckpointPath, span: range) -> object:
+    with parsing(file, "values that torch.save wrote"):
+        return inert(read_archive(file, span).tree, file)
+
+
 def _check_spans(chunks: list[_Chunk], metadata: CheckpointPath) -> None:
     by_file = defaultdict(list)
     for chunk in chunks:
@@ -170,8 +201,8 @@ def _recipe(metadata: CheckpointPath, name: str, tensor: _Tensor) -> Recipe:
 
 def _read_chunk(name: str, chunk: _Chunk, dtype: DType) -> Recipe:
     with parsing(chunk.file, "chunks that torch.save wrote"):
-        tree, storages = read_archive(chunk.file, chunk.span)
-        found = tensor_of(tree, chunk.file, storages)
+        saved = read_archive(chunk.file, chunk.span)
+        found = saved.tensor_of(saved.tree)
     if found is None or (found.shape, found.dtype) != (chunk.shape, dtype):
         raise damaged(chunk.file, f"its chunk of {name!r} is not the one that the metadata lists")
     return recipe_of(found)

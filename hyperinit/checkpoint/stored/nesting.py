@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
+from hyperinit.checkpoint.stored.tensors import StoredTensor
 from hyperinit.core.errors import CheckpointError
 
 Keys: TypeAlias = tuple[str, ...]
@@ -16,6 +17,15 @@ MAX_REPEATS = 16  # Containers that are referred to more than once may multiply 
 
 # The first that is present holds the weights.
 _WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "module")
+
+
+class Incidental(StoredTensor):
+    """A tensor outside any state dict: in a pickled object, say, which may be an untrained model.
+
+    It is taken for a weight only if no state dict is marked as the weights.
+    """
+
+    __slots__ = ()
 
 
 def flatten(tree: object, where: object, tensor_of: Callable[[Any], T | None]) -> dict[Keys, T]:
@@ -30,8 +40,6 @@ def flatten(tree: object, where: object, tensor_of: Callable[[Any], T | None]) -
 
     def visit(value: object, keys: Keys) -> bool:
         nonlocal allowance
-        if value is None or isinstance(value, str | int | float):
-            return False
         if (tensor := tensor_of(value)) is not None:
             if len(keys) > MAX_DEPTH or sum(map(len, keys)) > MAX_NAME_LENGTH:
                 raise _beyond(where, f"a name of more than {MAX_NAME_LENGTH} characters")
@@ -96,7 +104,8 @@ def weights_in(tensors: Mapping[Keys, T], where: object, wanted: Collection[str]
 
     It is everything also if a ``wanted`` name speaks of what lies beside that key, such as ``ema``.
     """
-    root = _weights_root(tensors)
+    in_state_dicts = [keys for keys, each in tensors.items() if not isinstance(each, Incidental)]
+    root = _weights_root(in_state_dicts) or _weights_root(tensors)
     inside = {keys[len(root) :]: t for keys, t in tensors.items() if keys[: len(root)] == root}
     beside = {
         next((key for key, own in zip(keys, root, strict=False) if key != own), "")

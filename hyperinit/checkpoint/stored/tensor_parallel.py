@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Literal
 
 from hyperinit.checkpoint.io.ranges import files_of, unreadable_in
 from hyperinit.checkpoint.stored.tensors import StoredTensor, concat, recipe_of
@@ -13,23 +14,17 @@ from hyperinit.core.layout import boxes
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.core.recipes.base import SCRATCH, Context
 
-# By the end of a name. None stands for a copy in every file.
-_COLUMN_PARALLEL = ("wq", "wk", "wv", "w1", "w3", "output")
-_LLAMA: dict[str, int | None] = {
-    **{f"{layer}.{leaf}": 0 for layer in _COLUMN_PARALLEL for leaf in ("weight", "bias")},
-    **{f"{layer}.weight": 1 for layer in ("wo", "w2")},
-    **{f"{layer}.bias": None for layer in ("wo", "w2")},
-    **{f"{layer}.weight": None for layer in ("norm", "attention_norm", "ffn_norm")},
-    "rope.freqs": None,
-}
-
 
 @dataclass(frozen=True, eq=False)
 class Parts:
-    """What each file holds under one name, in the files' order: slices, or copies."""
+    """What each file holds under one name, in the files' order: slices, or copies.
+
+    ``dim`` is as for `join`, where the format has a rule for this name.
+    """
 
     name: str
     tensors: Sequence[StoredTensor]
+    dim: int | Literal["unknown"] | None = "unknown"
 
     def shapes(self) -> dict[Shape, int | None]:
         """Each shape that the whole may have, and the ``dim`` for `join` that gives it."""
@@ -80,21 +75,14 @@ def _differ(parts: Parts, context: Context) -> bool:
 def split_dims(
     everything: Sequence[Parts], split: Mapping[str, int | None]
 ) -> dict[Parts, int | None]:
-    """The dimensions that ``split`` or the known Llama names give. Other names are left out."""
+    """The dimensions that ``split`` or the format gives. Other names are left out."""
     dims: dict[Parts, int | None] = {}
-    by_name = {parts.name: parts for parts in everything}
     for parts in everything:
-        segments = parts.name.split(".")
-        ending = ".".join(segments[-2:])
         pattern = next((each for each in split if matches(parts.name, each)), None)
         if pattern is not None:
             dims[parts] = split[pattern]
-        elif ending in _LLAMA:
-            dims[parts] = _LLAMA[ending]
-        elif ending == "tok_embeddings.weight":
-            # Llama 2 cuts the model's width, which the last norm has whole, and Llama 3 the rows.
-            if norm := by_name.get(".".join([*segments[:-2], "norm.weight"])):
-                dims[parts] = int(parts.tensors[0].shape[1:] != norm.tensors[0].shape)
+        elif parts.dim != "unknown":
+            dims[parts] = parts.dim
         elif all(not tensor.shape for tensor in parts.tensors):
             dims[parts] = None
     return dims

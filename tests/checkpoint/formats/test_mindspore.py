@@ -214,7 +214,7 @@ def test_bad_rank_folders(sharded):
     shutil.copytree(sharded / "rank_0", sharded / "rank_00")
     assert_refused(sharded, "repeated")
     shutil.rmtree(sharded / "rank_7")
-    assert_refused(sharded, "number 7 of 8 is missing")
+    assert_refused(sharded, "rank_7 is missing")
 
 
 def test_fuzz(tmp_path):

@@ -16,7 +16,6 @@ from hyperinit.checkpoint.io.mapping import Mapper
 from hyperinit.checkpoint.io.ranges import read_headers
 from hyperinit.checkpoint.stored.contents import weights_of
 from hyperinit.checkpoint.stored.tensors import chunking_of, dtype_name, recipe_of, saver_of
-from hyperinit.core.dtypes import as_dtype
 from hyperinit.core.errors import CheckpointError, UsageError
 from tests.checkpoint.checks import (
     assert_holds,
@@ -24,30 +23,11 @@ from tests.checkpoint.checks import (
     assert_refused,
     assert_same,
 )
+from tests.checkpoint.formats.torch_arrays import arrays
 from tests.checkpoint.fuzzing import fuzz
-from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.backend("torch")
 both_containers = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "old"])
-
-
-@pytest.fixture(scope="module")
-def torch():
-    import torch
-
-    torch.manual_seed(0)
-    return torch
-
-
-def arrays(tensors):
-    import torch
-
-    def array(tensor):
-        copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-        data = bytes(copy.untyped_storage().tolist())
-        return np.frombuffer(data, as_dtype(tensor.dtype)).reshape(tensor.shape)
-
-    return {name: array(tensor) for name, tensor in tensors.items()}
 
 
 def assorted(torch):
@@ -76,7 +56,7 @@ def assorted(torch):
 
 
 @both_containers
-@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("protocol", [1, 2, 4, 5])
 def test_views_and_dtypes(torch, tmp_path, zipped, protocol):
     tensors = assorted(torch)
     for name in ("float8_e4m3fn", "float8_e5m2", "uint16"):
@@ -152,8 +132,6 @@ def test_bad_files(torch, tmp_path, zipped):
     assert_refused(file, file, "checksum" if zipped else "outside its storage")
     torch.save(torch.zeros(1).expand(1 << 20, 1 << 20), file, _use_new_zipfile_serialization=zipped)
     assert_refused(file, file, "limit")
-    torch.save(torch.nn.Linear(2, 2), file, _use_new_zipfile_serialization=zipped)
-    assert_refused(file, file, "state_dict()")
 
 
 def test_archives_that_others_packed(torch, tmp_path):
@@ -169,7 +147,7 @@ def test_archives_that_others_packed(torch, tmp_path):
         return file
 
     assert_holds(open_checkpoint(repacked()), arrays(tensors))
-    assert_refused(repacked(zipfile.ZIP_DEFLATED), "compressed")
+    assert_refused(repacked(zipfile.ZIP_BZIP2), "another method than deflate")
     assert_refused(repacked(byteorder=b"big"), "big-endian")
     assert_refused(repacked(**{"0": None}), "storage of a tensor is missing")
 
@@ -243,7 +221,7 @@ def test_llama2_accessory(torch, tmp_path, suffix):
     parts = weights_of(contents)["llma.adapter.weight"]
     assert parts.shapes() == {(3, 2): None, (6, 2): 0, (3, 4): 1}
     (tmp_path / name.format(1, 2)).unlink()
-    assert_refused(tmp_path, "number 1 of 2 is missing")
+    assert_refused(tmp_path, f"{name.format(1, 2)} is missing")
 
 
 def test_llama_norms_that_differ(torch, tmp_path):
@@ -266,26 +244,15 @@ def test_llama_shards_missing_or_repeated(torch, tmp_path):
     torch.save({"other": torch.ones(1)}, files[3])
     assert_refused(tmp_path, files[3], "not parts of one checkpoint")
     files[1].unlink()
-    assert_refused(tmp_path, "number 1 of 4 is missing")
+    assert_refused(tmp_path, "consolidated.01.pth is missing")
 
 
-@pytest.fixture(scope="module")
-def saved_by_ranks(torch, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dcp")
-    whole = {
-        "ten_rows": torch.randn(10, 3),
-        "six_rows": torch.randn(6, 3).bfloat16(),
-        "columns": torch.randn(3, 7),
-        "grid": torch.randn(5, 7, 2),
-        "twice": torch.arange(18).reshape(9, 2),
-        "half_replicated": torch.randn(2, 5).to(torch.float8_e4m3fn),
-        "transposed": torch.randn(3, 4).T,
-        "scalar": torch.tensor(True),
-        "empty": torch.empty(0, 2),
-    }
-    torch.save(whole, folder / "whole.pt")
-    run_ranks(Path(__file__).with_name("torch_ranks.py"), 4, folder)
-    return folder, arrays(whole)
+@pytest.mark.parametrize("text", ["", '{"dim": 8,}', "8"])
+def test_llama_beside_broken_params(torch, tmp_path, text):
+    expected = save_llama(torch, llama(torch, 0), tmp_path, 2)
+    (tmp_path / "params.json").write_text(text)
+    with pytest.warns(HyperinitWarning, match=r"params\.json is not a JSON object"):
+        assert_holds(open_checkpoint(tmp_path), expected)
 
 
 @pytest.mark.parametrize("place", ["together", "together/.metadata", "apart"])
@@ -304,11 +271,6 @@ def test_over_http(torch, saved_by_ranks, server):
     assert_same(open_checkpoint(server.url)["output.weight"], expected["output.weight"])
     server.lists_folders = False
     assert_same(open_checkpoint(f"{server.url}/dcp")["model.grid"], saved_by_ranks[1]["grid"])
-
-
-def test_one_ranks_dtensor_is_not_taken_for_the_whole(saved_by_ranks):
-    with pytest.raises(CheckpointError, match="DTensor"):
-        np.asarray(open_checkpoint(saved_by_ranks[0] / "dtensor0.pt")["grid"])
 
 
 def test_ranks_safetensors_are_not_taken_for_the_whole(saved_by_ranks):

@@ -1,0 +1,24 @@
+"""The values that a checkpoint holds beside its tensors: steps, rates, names and lists of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hyperinit.checkpoint.formats import hyperinit_checkpoint_formats
+from hyperinit.checkpoint.io.damage import parsing
+from hyperinit.checkpoint.stored.contents import Contents
+from hyperinit.checkpoint.stored.nesting import Keys
+
+
+def plain_values(contents: Contents) -> dict[Keys, Callable[[], object]]:
+    """Each value by its keys, as the tensors are named. Calling one reads it as inert data.
+
+    The values are those that ``torch.distributed.checkpoint`` would store one by one: a list or
+    tuple is one value, unless it holds a tensor or a mapping.
+    """
+    for format in hyperinit_checkpoint_formats():
+        with parsing(contents.where, format.name):
+            # The index of several files is not itself in their format.
+            if format.name == contents.format and format.recognizes(contents.where):
+                return dict(format._plain_values(contents.where))
+    return {}
