@@ -33,6 +33,7 @@ class Record:
 
     def check(self) -> None:
         crc = 0
+        self.file._will_read(len(self.span), now=True)
         for start in self.span[::REQUEST_BYTES]:
             crc = zlib.crc32(self.file.read(start, min(REQUEST_BYTES, self.span.stop - start)), crc)
         self.require(crc)

@@ -12,7 +12,7 @@ from hyperinit.checkpoint.formats.interface import CheckpointFormat
 from hyperinit.checkpoint.formats.paddle_save import PaddleSave
 from hyperinit.checkpoint.formats.pickles import PickleReader, starts_a_pickle
 from hyperinit.checkpoint.formats.safetensors import Safetensors
-from hyperinit.checkpoint.io.damage import damaged, parsing, refuse_stand_in
+from hyperinit.checkpoint.io.damage import damaged, parsing
 from hyperinit.checkpoint.io.paths import CheckpointPath, stream
 from hyperinit.checkpoint.io.ranges import FileRange
 from hyperinit.checkpoint.stored.chunks import assemble
@@ -40,7 +40,6 @@ class PaddleDistributed(CheckpointFormat):
 
     def read(self, path: CheckpointPath) -> dict[Keys, StoredTensor]:
         file = _newest_metadata(path) or path
-        refuse_stand_in(file)
         with parsing(file, "the metadata of a distributed Paddle checkpoint"):
             metadata = PickleReader(file, stream(file)).read().state
             chunks = _Chunks(file, metadata["storage_metadata"])
@@ -121,7 +120,6 @@ class _Chunks:
 
 
 def _read_rank(file: CheckpointPath) -> dict[str, StoredTensor]:
-    refuse_stand_in(file)
     with parsing(file, "one rank's tensors"):
         if Safetensors().recognizes(file):
             return Safetensors().read(file)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,6 +26,9 @@ from hyperinit.core.errors import CheckpointError
 
 _MAPPINGS = ("OrderedDict", "Counter", "defaultdict")
 
+# No flattened name starts with a dot.
+MODULE_VERSIONS = "._metadata"
+
 
 def values_in(
     tree: Any, file: CheckpointPath, tensor_of: Callable[[Any], object]
@@ -41,7 +45,13 @@ def values_in(
         return entered.get(id(value), False)
 
     def leaf(value: Any) -> Callable[[], object] | None:
-        return None if is_entered(value) else partial(inert, value, file)
+        if isinstance(value, partial):
+            return value
+        if not is_entered(value):
+            return partial(inert, value, file)
+        if isinstance(value, Instance) and (versions := value.attribute("_metadata")):
+            value[MODULE_VERSIONS] = partial(inert, versions, file)
+        return None
 
     return flatten(tree, file, leaf)
 
@@ -85,6 +95,8 @@ def _called(call: Instance, file: CheckpointPath, convert: Callable[[Any], Any])
         return b""
     if maker_of(call, "_codecs") == "encode":
         return convert(call.args[0]).encode("latin-1")
+    if maker_of(call, "_io") == "BytesIO":  # Transformer Engine's extra state
+        return io.BytesIO(convert(call.state[0]))
     if maker_of(call, "torch") == "Size":
         return tuple(convert(call.args[0]))
     if (number := scalar_in(call, file)) is not None:

@@ -66,7 +66,6 @@ class TorchDistributed(CheckpointFormat):
         files = _metadata_files(path)
         _require_one_whole_save(path, files)
         for file in files:
-            refuse_stand_in(file)
             with parsing(file, _METADATA):
                 _add_metadata(file, tensors)
         _check_spans([chunk for tensor in tensors.values() for chunk in tensor.chunks], files[0])

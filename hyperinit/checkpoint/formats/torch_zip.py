@@ -7,7 +7,6 @@ import re
 import struct
 import zipfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from hyperinit.checkpoint.formats.checksums import Record
@@ -16,8 +15,9 @@ from hyperinit.checkpoint.formats.pickles import PickleReader
 from hyperinit.checkpoint.formats.torch_tensors import Saved, big_endian
 from hyperinit.checkpoint.io.damage import damaged
 from hyperinit.checkpoint.io.paths import CheckpointPath, cut_off, stream
-from hyperinit.checkpoint.io.ranges import REMOTE_THREADS
 from hyperinit.core.errors import CheckpointError
+from hyperinit.core.filling.workers import Workers
+from hyperinit.core.recipes.external import REMOTE_THREADS
 
 _FIRST_ENTRY = re.compile(rb"PK\x03\x04.{26}[^/]*/(data|version|byteorder|\.format|\.data)", re.S)
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -124,5 +124,5 @@ def _read_pickle(record: Record) -> Any:
 def read_each(file: CheckpointPath, offsets: Sequence[int], size: int) -> list[bytes]:
     if file._local:
         return [file.read(offset, size) for offset in offsets]
-    with ThreadPoolExecutor(REMOTE_THREADS) as pool:
+    with Workers(REMOTE_THREADS) as pool:
         return list(pool.map(lambda offset: file.read(offset, size), offsets))

@@ -13,10 +13,10 @@ import pytest
 from hyperinit import HyperinitWarning, open_checkpoint
 from hyperinit.api.opening import open_contents
 from hyperinit.checkpoint.io.mapping import Mapper
-from hyperinit.checkpoint.io.ranges import read_headers
 from hyperinit.checkpoint.stored.contents import weights_of
 from hyperinit.checkpoint.stored.tensors import chunking_of, dtype_name, recipe_of, saver_of
 from hyperinit.core.errors import CheckpointError, UsageError
+from hyperinit.core.recipes.external import prepare_all
 from tests.checkpoint.checks import (
     assert_holds,
     assert_notices_bad_file,
@@ -164,7 +164,8 @@ def test_index_of_bin_files(torch, tmp_path):
     from safetensors.torch import save_file
 
     save_file({"other": torch.ones(1)}, tmp_path / "model.safetensors")
-    assert list(open_checkpoint(tmp_path)) == ["other"]
+    with pytest.warns(HyperinitWarning, match="more than one checkpoint"):
+        assert list(open_checkpoint(tmp_path)) == ["other"]
     assert_holds(open_checkpoint(tmp_path, format="torch"), expected)
 
 
@@ -294,10 +295,10 @@ def test_a_rank_checks_only_its_own_chunks(saved_by_ranks, tmp_path):
     file = folder / "__3_0.distcp"
     file.write_bytes(file.read_bytes().replace(b"_rebuild_tensor", b"_rebuild_tensoR"))
     rows = open_checkpoint(folder)["model.ten_rows"]
-    read_headers(recipe_of(rows[:9].T))
+    prepare_all([recipe_of(rows[:9].T)])
     assert_same(rows[:9], saved_by_ranks[1]["ten_rows"][:9])
     with pytest.raises(CheckpointError, match=r"__3_0.distcp is damaged: the checksum"):
-        read_headers(recipe_of(rows[9:].T))
+        prepare_all([recipe_of(rows[9:].T)])
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

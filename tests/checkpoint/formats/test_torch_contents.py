@@ -16,7 +16,7 @@ import pytest
 from hyperinit import open_checkpoint
 from hyperinit.api.opening import open_contents
 from hyperinit.checkpoint.formats.checksums import check_all
-from hyperinit.checkpoint.formats.plain_values import plain_values
+from hyperinit.checkpoint.formats.plain_values import module_versions, plain_values
 from hyperinit.checkpoint.stored.contents import weights_of
 from hyperinit.core.errors import CheckpointError
 from tests.checkpoint.checks import assert_holds, assert_refused, assert_same
@@ -221,6 +221,17 @@ def test_plain_values(torch, tmp_path, protocol):
     expected = {f"optimizer.param_groups.0.{name}": value for name, value in group.items()}
     expected |= {"milestones.30": 1, "best": 0.5, "size": (2,), **others}
     assert repr({name: read() for name, read in values.items()}) == repr(expected)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_what_load_hooks_need(torch, tmp_path, protocol):
+    weights = tied_model(torch).state_dict()
+    weights["_extra_state"] = io.BytesIO(b"\xff scales")
+    torch.save({"model": weights}, tmp_path / "model.pt", pickle_protocol=protocol)
+    [(keys, read)] = module_versions(open_contents(tmp_path)).items()
+    assert (keys, read()) == (("model",), weights._metadata)
+    [(name, read)] = read_values(tmp_path).items()
+    assert (name, read().getvalue()) == ("model._extra_state", b"\xff scales")
 
 
 @pytest.mark.parametrize("place", ["together", "apart", "verl/optim_world_size_4_rank_1.pt"])
