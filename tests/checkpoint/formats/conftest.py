@@ -31,4 +31,4 @@ def saved_by_ranks(torch, tmp_path_factory):
     }
     torch.save(whole, folder / "whole.pt")
     run_ranks(Path(__file__).with_name("torch_ranks.py"), 4, folder)
-    return folder, arrays(whole)
+    return folder, arrays(torch.load(folder / "whole.pt"))

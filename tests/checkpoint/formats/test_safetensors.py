@@ -82,7 +82,7 @@ def entry(shape, start, stop, dtype="F32"):
         ({"a": entry([-2, -2], 0, 16)}, "impossible shape"),
         ({"a": entry([4.0], 0, 16)}, "impossible shape"),
         ({"a": entry([0, 2**50, 2**50], 0, 0), "b": entry([4], 0, 16)}, "impossible shape"),
-        ({"a": entry([1] * 70 + [4], 0, 16)}, "impossible shape"),
+        ({"a": entry([1] * 70 + [4], 0, 16)}, "71 dimensions"),
         ({"a": {"shape": [4]}}, "data_offsets"),
         ('{"a": 1, "a": 2}', "'a' twice"),
         ('{"a": ' + "[" * 200_000, "JSON"),
