@@ -13,6 +13,7 @@ if typing.TYPE_CHECKING:
     from hyperinit.api.queries import spec_of as spec_of
     from hyperinit.api.shard_loader import ShardedTensorLoader as ShardedTensorLoader
     from hyperinit.api.summary import summary as summary
+    from hyperinit.api.verifying import verify as verify
     from hyperinit.checkpoint.loading.report import LoadReport as LoadReport
     from hyperinit.checkpoint.stored.tensors import StoredTensor as StoredTensor
     from hyperinit.checkpoint.stored.tensors import concat as concat
@@ -35,6 +36,7 @@ _NAMES = {
     "api.opening": ["open_checkpoint"],
     "api.shard_loader": ["ShardedTensorLoader"],
     "api.summary": ["summary"],
+    "api.verifying": ["verify"],
     "checkpoint.loading.report": ["LoadReport"],
     "checkpoint.stored.tensors": ["StoredTensor", "concat"],
     "core.errors": ["HyperinitError", "HyperinitWarning"],

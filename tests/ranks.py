@@ -1,11 +1,13 @@
 """Runs a script as several real ranks on the loopback interface."""
 
+import json
 import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -52,3 +54,27 @@ def run_ranks(script, world_size, *args, env_of=lambda rank: {}, timeout=600):
             assert time.monotonic() < deadline, f"ranks timed out:\n{logs[0].read_text()}"
             time.sleep(0.05)
         return [log.read_text() for log in logs]
+
+
+def report(checks):
+    """In a rank: run functions by name, and print what each returns or raises, for `results`."""
+    for name, check in checks.items():
+        try:
+            outcome = {"result": check()}
+        except KeyboardInterrupt:
+            raise
+        except BaseException:  # pytest's failures are no Exceptions.
+            outcome = {"error": traceback.format_exc()}
+        print(f"\nOUTCOME {name}: {json.dumps(outcome)}", flush=True)
+
+
+def results(outputs, name):
+    """What one check returned on each rank. If it failed on any, so does the test."""
+    found = []
+    for rank, output in enumerate(outputs):
+        _, marker, rest = output.partition(f"\nOUTCOME {name}: ")
+        assert marker, f"rank {rank} did not run {name}:\n{output}"
+        outcome = json.loads(rest.partition("\n")[0])
+        assert "error" not in outcome, f"rank {rank}:\n{outcome['error']}"
+        found.append(outcome["result"])
+    return found

@@ -1,0 +1,1 @@
+"""Trainers that fill a deferred model at the right moment. Each module imports its own library."""
