@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hyperinit.api.opening import open_contents
-from hyperinit.checkpoint.loading.combining import HeldPart
+from hyperinit.checkpoint.loading.combining import HeldPart, Opaque
 from hyperinit.checkpoint.loading.fitting import Entry
 from hyperinit.checkpoint.stored.contents import Checkpoint, Contents, contents_of, weights_of
 from hyperinit.checkpoint.stored.tensors import StoredTensor
@@ -66,6 +66,8 @@ def _recipe_of(backend: Backend, tensor: Any) -> Recipe:
     spec, rank = recall_layout(backend, tensor) or (backend.spec_of(tensor), backend.rank() or 0)
     if Partial() in (spec.placements or ()):
         raise UsageError("It is Partial: reduce it first.")
+    if backend._is_opaque(tensor):
+        return Opaque(tensor, spec.shape, spec.dtype)
     spans = joined_spans(spec, local_ranks_in(backend, backend.spec_of(tensor)) or [rank])
 
     def read() -> Array:

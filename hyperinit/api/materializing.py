@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TypeVar
 
 from hyperinit.api.narrowing import warn_of_narrowing
+from hyperinit.api.waiting_hooks import run_waiting
 from hyperinit.core.errors import listing, warn
 from hyperinit.core.filling.derived import warn_of_stale
 from hyperinit.core.filling.jobs import (
@@ -74,4 +75,5 @@ def materialize(
                 ". Build it under init_empty_weights()."
             )
         backend.finish(model)
+        run_waiting(backend, model)
     return model

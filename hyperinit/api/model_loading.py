@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from hyperinit.api.checkpoint_argument import read_entries
+from hyperinit.api.checkpoint_argument import as_stored, opened, read_entries
+from hyperinit.api.layer_hooks import HookedLayers, hooked_layers
 from hyperinit.api.library_rules import library_rules
 from hyperinit.api.narrowing import warn_of_narrowing
+from hyperinit.api.waiting_hooks import run_waiting
 from hyperinit.checkpoint.io.mapping import Mapper
 from hyperinit.checkpoint.loading import jobs
 from hyperinit.checkpoint.loading.casting import dequantized_for
 from hyperinit.checkpoint.loading.conventions import Conventions
 from hyperinit.checkpoint.loading.deferring import set_recipes
+from hyperinit.checkpoint.loading.extras import extras_of
 from hyperinit.checkpoint.loading.fitting import Entry, Fitter, saver_in
 from hyperinit.checkpoint.loading.names import Matches, match_names
 from hyperinit.checkpoint.loading.planning import LoadPlan, Policies, plan_load
 from hyperinit.checkpoint.loading.report import LoadReport
+from hyperinit.checkpoint.stored.contents import Contents
 from hyperinit.core.errors import UsageError
 from hyperinit.core.filling import derived
 from hyperinit.core.filling.jobs import seeded
@@ -55,8 +60,13 @@ def prepare_load(
     options: LoadOptions,
     *,
     without: Collection[int] = (),
+    within: tuple[Contents, str] | None = None,
 ) -> Callable[[], LoadReport]:
-    """Make every check, and return the call that writes. ``without`` has tensors' ids."""
+    """Make every check, and return the call that writes.
+
+    ``without`` has the ids of tensors to leave out. ``within`` says of which contents the
+    checkpoint is a part, and which prefix its names have lost.
+    """
     load = _Load(known, model, options, without)
     targets = load.find_targets()
     if options.defer:
@@ -65,11 +75,23 @@ def prepare_load(
         warn_if_renumbered(targets, loading=True)
     warn_of_narrowing(known, model, targets, options.dtype)
     names = [name for target in targets for name in target.names]
-    entries = read_entries(checkpoint, names, options.add)
-    entries = dequantized_for(targets, entries)
+    source = opened(checkpoint)
+    entries = dequantized_for(targets, read_entries(source, names, options.add))
     rules = library_rules(known, model, targets, entries, options.saved_by, load.find_targets)
-    with rules as (targets, entries, optional):
-        return load.prepare(targets, entries, optional)
+    with rules as (targets, entries, optional), ExitStack() as undo:
+        if hooked := hooked_layers(load.backend, model):
+            extras = extras_of(source, as_stored, names, within)
+            entries = hooked.apply(
+                targets, entries, load.match(targets, entries), extras, options.rename, undo
+            )
+            excused = hooked.optional | {target.info.name for target in optional}
+            load.hooked, targets = hooked, load.find_targets()
+            optional = {target for target in targets if excused.intersection(target.own_names)}
+        write = load.prepare(targets, entries, optional)
+        if hooked and not options.add:
+            hooked.warn_of_absent_extra_state(options.policies.missing)
+        undo.pop_all()
+        return write
 
 
 def load_entries(model: object, entries: Mapping[str, Entry], options: LoadOptions) -> LoadReport:
@@ -85,6 +107,7 @@ class _Load:
         self.known, self.backend, self.model = known, known.adapter(), model
         self.options, self.without = options, without
         self.device = choice.real_device(options.device, known)
+        self.hooked: HookedLayers | None = None
 
     def find_targets(self) -> list[Target]:
         options = self.options
@@ -103,14 +126,15 @@ class _Load:
     ) -> Callable[[], LoadReport]:
         """``optional`` are tensors that may be absent."""
         own, savers = self.known.registration.conventions, _conventions_in(entries)
-        matches = self._match(targets, entries)
-        fitter = Fitter(targets, entries, own, savers, matches, self.options.defer)
+        matches = self.match(targets, entries)
+        fitter = Fitter(self.backend, targets, entries, own, savers, matches, self.options.defer)
         plan = plan_load(targets, matches, fitter, self.options.policies, optional)
         jobs.refuse_changes(targets, plan, self.device, self.options.add)
+        jobs.refuse_partial_writes(self.backend, plan, self.options.add)
         plan.report.bytes_read = sum(fitter.reads)
         return partial(self._write, targets, plan)
 
-    def _match(self, targets: Sequence[Target], entries: Mapping[str, Entry]) -> Matches:
+    def match(self, targets: Sequence[Target], entries: Mapping[str, Entry]) -> Matches:
         own, savers = self.known.registration.conventions, _conventions_in(entries)
         prefer_aliases = self.options.rename is None and self.known.name in savers
         return match_names(targets, entries, own, [*savers.values()], prefer_aliases=prefer_aliases)
@@ -134,8 +158,14 @@ class _Load:
             plan.report.bytes_read += run(
                 backend, work, keys, label="Loading", progress=options.progress, mapped=mapped
             )
+        jobs.copy_opaque(backend, plan)
+        if self.hooked:
+            self.hooked.wait_for_fill(plan.report)
         if not options.defer:
             backend.finish(model)
+            filled = {job.target for job in work}
+            waiting = [t for t in targets if t.deferred and t not in filled]
+            run_waiting(backend, model, [name for each in waiting for name in each.own_names])
         return plan.report
 
 

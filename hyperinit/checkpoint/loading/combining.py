@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from hyperinit.checkpoint.io.ranges import FileRange
 from hyperinit.core.dtypes import FLOAT32, Array, DType, is_floating
+from hyperinit.core.errors import UsageError
 from hyperinit.core.layout import boxes
 from hyperinit.core.layout.boxes import Box, Shape
 from hyperinit.core.random import kernel
 from hyperinit.core.recipes.base import SCRATCH, Context, Elementwise, Mosaic, Piece, Recipe, View
 from hyperinit.core.recipes.joining import Spans, joined
+from hyperinit.core.recipes.kinds import Unknown
 
 _COMPARED_AT_ONCE = 1 << 20  # elements
 _SAMPLED_ROWS, _SAMPLED_LENGTH = 8, 4096
@@ -58,12 +61,29 @@ class HeldPart(Mosaic):
         super().__init__(tuple(shape), local.dtype, pieces)
         self.spans = spans
 
+    def fill(self, box: Box, out: Array, context: Context) -> None:
+        if sum(boxes.volume(piece.box) for piece in self.pieces_in(box)) < out.size:
+            raise UsageError("This process lacks parts of a distributed tensor. Gather it first.")
+        super().fill(box, out, context)
+
     def covers(self, spans: Spans) -> bool:
         return not all(spans) or all(
             any(run.start <= span.start and span.stop <= run.stop for run in held)
             for held, wanted in zip(self.spans, spans, strict=True)
             for span in wanted
         )
+
+
+class Opaque(Unknown):
+    """A framework's tensor that only another of its kind can take, such as a quantised one."""
+
+    def __init__(self, tensor: Any, shape: Shape, dtype: DType) -> None:
+        reason = (
+            f"is a {type(tensor).__name__}, which keeps its values in a form of its own. "
+            "Dequantise it, or load it into a real model that was quantised in the same way."
+        )
+        super().__init__(shape, dtype, reason)
+        self.tensor = tensor
 
 
 def sample_of(shape: Shape) -> Spans:

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from hyperinit.checkpoint.io.ranges import unreadable_in
 from hyperinit.checkpoint.loading import casting
-from hyperinit.checkpoint.loading.combining import HeldPart, same_values, sample_of
+from hyperinit.checkpoint.loading.combining import HeldPart, Opaque, same_values, sample_of
 from hyperinit.checkpoint.loading.conventions import (
     Conventions,
 )
@@ -18,8 +18,10 @@ from hyperinit.checkpoint.loading.names import Copy, Matches
 from hyperinit.checkpoint.loading.orienting import Misfit, Orienter
 from hyperinit.checkpoint.stored.tensor_parallel import Parts, join_all, split_dims
 from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of, saver_of, scaling_of
+from hyperinit.core.errors import UsageError
+from hyperinit.core.filling.backend import Backend
 from hyperinit.core.filling.targets import Target
-from hyperinit.core.recipes.base import Context, Recipe
+from hyperinit.core.recipes.base import Context, Recipe, walk
 from hyperinit.core.recipes.joining import Spans, cut
 from hyperinit.core.recipes.kinds import unknown_in
 
@@ -41,6 +43,7 @@ def saver_in(entry: Entry) -> str | None:
 class Fitter:
     """A checkpoint's entries, as seen by a model of one framework."""
 
+    backend: Backend
     targets: Sequence[Target]
     entries: Mapping[str, Entry]
     own: Conventions
@@ -64,9 +67,10 @@ class Fitter:
             self._check_values(target, copy.key, stored)
         whole = self._joined(target, copy, entry) if isinstance(entry, Parts) else entry
         recipe = self.orienter.oriented(target, copy, whole)
-        if isinstance(held := recipe_of(whole), HeldPart) and not (
-            not self.defer
-            and recipe is held
+        held = next((each for each in walk(recipe) if isinstance(each, HeldPart)), None)
+        if held and not (
+            recipe is held
+            and not self.defer
             and held.shape == target.spec.shape
             and held.covers(target.spans)
         ):
@@ -79,7 +83,7 @@ class Fitter:
     def check_ties(self, target: Target, recipes: Mapping[str, Recipe]) -> None:
         """A rank compares its own part, and a sample that lets the others come to its verdict."""
         (first_key, first), *others = recipes.items()
-        if self.defer:
+        if self.defer or isinstance(first, Opaque):
             parts: list[Spans] = []
         elif first.shape != target.spec.shape or first.shape == target.local_shape:
             parts = [[[range(size)] for size in first.shape]]
@@ -104,9 +108,14 @@ class Fitter:
 
     def _check_values(self, target: Target, key: str, stored: StoredTensor) -> None:
         recipe = recipe_of(stored)
-        if cause := unreadable_in(recipe) or unknown_in(recipe):
-            raise Misfit(f"{key!r} {cause.reason}")
         info = target.info
+        copied = isinstance(recipe, Opaque) and self.backend._is_opaque(info.tensor)
+        if not copied and (cause := unreadable_in(recipe) or unknown_in(recipe)):
+            raise Misfit(f"{key!r} {cause.reason}")
+        try:
+            self.backend._check_load(info, recipe.tensor if isinstance(recipe, Opaque) else None)
+        except UsageError as error:
+            raise Misfit(f"{info.name!r} {error}") from None
         is_weight = info.kind == "parameter" or "weight" in info.name.rpartition(".")[2]
         scale = casting.scale_of(key, self._scales)
         if (scaling := scaling_of(stored)) and scaling.values and not self._may_hold_scale(target):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from hyperinit.checkpoint.loading.combining import Sum, overlaid
+from hyperinit.checkpoint.loading.combining import Opaque, Sum, overlaid
 from hyperinit.checkpoint.loading.planning import LoadPlan
 from hyperinit.core.devices import is_among
 from hyperinit.core.errors import UsageError, listing, warn
@@ -49,6 +49,15 @@ def refuse_changes(
         )
 
 
+def refuse_partial_writes(backend: Backend, plan: LoadPlan, add: bool) -> None:
+    partly = (t for t in plan.stored if add or t in plan.overlapping or t.needs_cutting)
+    if names := [target.info.name for target in partly if backend._is_opaque(target.info.tensor)]:
+        raise UsageError(
+            f"{listing(names)} keep their values in a form of their own, so they cannot be added "
+            "to, cut or loaded in part. Quantise or convert the model after loading it."
+        )
+
+
 def _is_elsewhere(target: Target, device: str | None) -> bool:
     return device is not None and not is_among(device, [target.info.device or "cpu"])
 
@@ -86,6 +95,8 @@ def all_jobs(
     following = following_jobs(backend, targets) if deferred else []
     jobs = {job.target: job for job in [*following, *initial]}
     for target, stored in plan.stored.items():
+        if isinstance(stored, Opaque):
+            continue
         if target not in jobs:
             in_place = not target.deferred or target.has_memory_for_shard
             jobs[target] = Job(target, _values_now(backend, target), in_place)
@@ -96,6 +107,13 @@ def all_jobs(
         else:
             job.recipe = _shard(target, stored, job.recipe)
     return list(jobs.values())
+
+
+def copy_opaque(backend: Backend, plan: LoadPlan) -> None:
+    """Such tensors have no values that a job could read."""
+    for target, stored in plan.stored.items():
+        if isinstance(stored, Opaque):
+            backend._copy(target.info.tensor, stored.tensor)
 
 
 def _values_now(backend: Backend, target: Target) -> Recipe:

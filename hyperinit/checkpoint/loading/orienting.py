@@ -119,7 +119,7 @@ class Orienter:
         untouched = {key: each for key, each in self._square.items() if each.order == (0, 1)}
         first = next(iter(untouched.values()), None)
         with suppress(CheckpointError):
-            kind = config_in(first and first.file.parent).get("model_type")
+            kind = config_in(first.file.parent if first else None).get("model_type")
             if kind in _WITH_CONV1D:
                 warn(
                     f"The files are of a {kind} model, whose Conv1D layers store [in, out], but "

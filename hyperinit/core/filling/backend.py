@@ -192,6 +192,25 @@ class Backend(ABC):
         """Whether `_set_recipe` takes this real tensor too, which then gives up its memory."""
         return False
 
+    def _load_hooks(self, model: Any) -> Any:
+        """The `LoadHooks` of a framework whose layers take part in their own loading."""
+        return None
+
+    def _is_opaque(self, tensor: Any) -> bool:
+        """Whether a tensor keeps its values in a form of its own, and so cannot be `read`."""
+        return False
+
+    def _check_load(self, info: TensorInfo, source: Any) -> None:
+        """Raise a `UsageError`, in words that follow its name, if a tensor cannot be loaded.
+
+        ``source`` is an opaque tensor for `_copy`, or ``None`` for plain values.
+        """
+        return
+
+    def _copy(self, tensor: Any, source: Any) -> None:
+        """Overwrite one opaque tensor with another."""
+        raise NotImplementedError
+
     def _all_gather(self, data: bytes) -> list[bytes] | None:
         """A short message from every rank, in their order. ``None`` without a process group."""
         return None
