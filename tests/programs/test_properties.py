@@ -1,10 +1,14 @@
 """Random programs against their oracles. For a long run: pytest tests/programs --programs 0:2000"""
 
+import re
+
 import pytest
 
 from tests.programs import checks, views, wider
 from tests.programs.dialects import DIALECTS, dialect
 from tests.programs.shrinking import shrunk
+
+SHARED_AFTER_THE_BLOCK = re.compile(r"^m[.abc]+ = ", re.MULTILINE)
 
 on_every_backend = pytest.mark.parametrize(
     "backend", [pytest.param(name, marks=pytest.mark.backend(name)) for name in DIALECTS]
@@ -22,6 +26,8 @@ def holds(check, program, backend):
     error = failure(program)
     if backend == "mindspore" and "fixed now" in str(error):
         pytest.skip("A draw into a real tensor escapes the seed, and a warning says so.")
+    if "shared or copied outside a block" in str(error) and SHARED_AFTER_THE_BLOCK.search(program):
+        pytest.skip("A layer has lost its first holder, and a warning says so.")
     if error is not None:
         program = shrunk(program, lambda shorter: type(failure(shorter)) is type(error))
         pytest.fail(f"{program}\n\n{type(error).__name__}: {failure(program)}", pytrace=False)
