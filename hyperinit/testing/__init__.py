@@ -3,7 +3,7 @@
 import pytest
 
 pytest.register_assert_rewrite(
-    *(f"{__name__}.{module}" for module in ("deferring", "filling", "loading", "sharding"))
+    *(f"{__name__}.{module}" for module in ("deferring", "filling", "loading", "sharding", "using"))
 )
 
 from hyperinit.testing.suite import ConformanceSuite  # noqa: E402

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import pytest
 
 import hyperinit
 from hyperinit.plugins import choice
-from hyperinit.testing import patches
+from hyperinit.testing import patches, promises
 from hyperinit.testing.framework import TABLE, Framework, assert_same, assert_same_weights
 
 
@@ -20,10 +20,12 @@ class DeferringTests(Framework):
         layer = self._layer((2, 2), "constant")
         return not self._deferred_names(layer) and bool((self._values(layer.weight) == 0.25).all())
 
+    @promises.DEFERRING
     def test_it_owns_its_models_and_tensors(self) -> None:
         assert choice.owner_of(self.model(), "model").name == self.backend
         assert choice.owner_of(self.parameter((2, 2), "normal"), "tensor").name == self.backend
 
+    @promises.DEFERRING
     def test_deferring_allocates_no_weights(self) -> None:
         petabyte = (1 << 24, 1 << 24)
         layer = self._deferred_layer(petabyte)
@@ -31,6 +33,7 @@ class DeferringTests(Framework):
         spec = hyperinit.spec_of(layer.weight)
         assert (spec.shape, spec.dtype.name, spec.mesh) == (petabyte, "float32", None)
 
+    @promises.DEFERRING
     def test_an_imported_framework_needs_no_backend_argument(
         self, monkeypatch: pytest.MonkeyPatch
     ) -> None:
@@ -40,11 +43,13 @@ class DeferringTests(Framework):
             layer = self._layer()
         assert_same_weights(self._materialized(layer), expected)
 
+    @promises.BLOCKS
     def test_a_block_is_also_a_decorator(self) -> None:
         build = hyperinit.init_empty_weights(backend=self.backend)(self._layer)
         assert self._deferred_names(build()) == self._deferred_names(build()) == {"weight"}
         assert self._builds_real_layers()
 
+    @promises.BLOCKS
     def test_a_real_device_gives_plain_constructions_values(self) -> None:
         self.seed(1)
         plain = self._weights(self.linear(4, 6))
@@ -53,11 +58,13 @@ class DeferringTests(Framework):
             layer = self.linear(4, 6)
         assert_same_weights(self._weights(layer), plain)
 
+    @promises.BLOCKS
     def test_an_absent_device_is_refused_on_entry(self) -> None:
         block = hyperinit.init_on_device("gpu:99", backend=self.backend)
         with pytest.raises(hyperinit.HyperinitError, match="cpu"), block:
             pass
 
+    @promises.BLOCKS
     def test_the_innermost_block_wins(self) -> None:
         with self._deferring():
             with hyperinit.init_on_device("cpu", backend=self.backend):
@@ -69,10 +76,12 @@ class DeferringTests(Framework):
         assert_same_weights(self._materialized(innermost), self._materialized(after))
         assert self._builds_real_layers()
 
+    @promises.BLOCKS
     def test_a_block_affects_its_own_thread_only(self) -> None:
         with ThreadPoolExecutor(1) as other, self._deferring():
             assert other.submit(self._builds_real_layers).result()
 
+    @promises.BLOCKS
     def test_blocks_of_two_threads_may_end_in_any_order(self) -> None:
         with ThreadPoolExecutor(1) as other:
             theirs = ExitStack()
@@ -87,6 +96,7 @@ class DeferringTests(Framework):
         assert self._deferred_names(layer) == {"weight"}
         assert_same_weights(self._materialized(layer), self._materialized(self._deferred_layer()))
 
+    @promises.BLOCKS
     def test_an_exception_ends_the_block(self) -> None:
         def fail() -> None:
             with self._deferring():
@@ -97,6 +107,7 @@ class DeferringTests(Framework):
             fail()
         assert self._builds_real_layers()
 
+    @promises.BLOCKS
     def test_no_patch_is_left_installed(self) -> None:
         framework = choice.named(self.backend).registration.modules
         self._materialized(self._deferred_network())  # Frameworks patch themselves on first use.
@@ -112,6 +123,7 @@ class DeferringTests(Framework):
             package = adapter.rpartition(".")[0] or adapter
             assert patches.defined_in([package, "hyperinit"], after) == []
 
+    @promises.IDENTITY
     def test_ties_survive(self) -> None:
         with self._deferring():
             model = self._holding(first=self._layer(), second=self._layer())
@@ -121,27 +133,33 @@ class DeferringTests(Framework):
         assert model.first.weight is model.second.weight
         assert_same(weights["second.weight"], weights["first.weight"])
 
+    @promises.IDENTITY
     def test_parameters_keep_their_identity_and_attributes(self) -> None:
         with self._deferring():
             weight = self.parameter((6, 4), "normal")
-            weight.tag = "x"
+            with suppress(AttributeError):  # Not every framework's tensors take attributes.
+                weight.tag = "x"
+            tag = getattr(weight, "tag", None)
             layer = self._holding(weight=weight)
         assert hyperinit.materialize(layer, seed=0) is layer
         assert layer.weight is weight
-        assert weight.tag == "x"
+        assert getattr(weight, "tag", None) == tag
         assert type(weight) is type(self.parameter((6, 4), "normal"))
 
+    @promises.DEFERRING
     def test_buffers_are_real_unless_included(self) -> None:
         model = self._deferred_network()
         assert "table" not in self._deferred_names(model)
         assert_same(self._values(model.table), TABLE)
 
+    @promises.DEFERRING
     def test_included_buffers_get_their_values_back(self) -> None:
         model = self._deferred_network(include_buffers=True)
         assert "table" in self._deferred_names(model)
         assert_same(self._materialized(model)["table"], TABLE)
 
     @pytest.mark.parametrize("include_buffers", [False, True])
+    @promises.DEFERRING
     def test_running_statistics_are_buffers(self, include_buffers: bool) -> None:
         with self._deferring(include_buffers):
             norm = self.batch_norm(4)
@@ -151,11 +169,13 @@ class DeferringTests(Framework):
         assert len(infos) >= 4
         assert self._deferred_names(norm) == (set(infos) if include_buffers else parameters)
 
+    @promises.IDENTITY
     def test_a_deep_copy_keeps_its_recipes(self) -> None:
         model = self._deferred_network()
         twin = copy.deepcopy(model)
         assert_same_weights(self._materialized(twin), self._materialized(model))
 
+    @promises.IDENTITY
     def test_layers_made_as_deep_copies_start_equal(self) -> None:
         with self._deferring():
             layer = self._layer()

@@ -11,6 +11,7 @@ import pytest
 
 import hyperinit
 from hyperinit.core.dtypes import BFLOAT16, Array
+from hyperinit.testing import promises
 from hyperinit.testing.framework import (
     INITIALIZERS,
     TABLE,
@@ -40,6 +41,7 @@ def assert_same_distribution(first: Array, second: Array, what: str) -> None:
 
 class FillingTests(Framework):
     @pytest.mark.parametrize("initializer", INITIALIZERS)
+    @promises.FIDELITY
     def test_values_are_distributed_as_in_plain_construction(self, initializer: str) -> None:
         shape = (512, 128)
         self.seed(1)
@@ -48,6 +50,7 @@ class FillingTests(Framework):
         assert (ours.shape, ours.dtype.name) == (shape, "float32")
         assert_same_distribution(ours, plain, initializer)
 
+    @promises.FIDELITY
     def test_a_linear_layer_is_distributed_as_in_plain_construction(self) -> None:
         self.seed(1)
         plain = self._weights(self.linear(64, 1024))
@@ -57,11 +60,13 @@ class FillingTests(Framework):
         for name, values in self._materialized(layer).items():
             assert_same_distribution(values, plain[name], name)
 
+    @promises.FIDELITY
     def test_an_orthogonal_matrix_is_orthogonal(self) -> None:
         weight = self._materialized(self._deferred_layer((12, 5), "orthogonal"))["weight"]
         np.testing.assert_allclose(weight.T @ weight, np.eye(5), atol=1e-5)
 
     @pytest.mark.parametrize("include_buffers", [False, True])
+    @promises.FIDELITY
     def test_tensors_without_randomness_equal_plain_constructions(
         self, include_buffers: bool
     ) -> None:
@@ -69,11 +74,13 @@ class FillingTests(Framework):
             norm = self.batch_norm(4)
         assert_same_weights(self._materialized(norm), self._weights(self.batch_norm(4)))
 
+    @promises.SEEDS
     def test_golden_bits(self) -> None:
         weights = self._materialized(self._deferred_network(), seed=7)
         stored = {name: weights[f"{name}.weight"].astype("<f4").tobytes() for name in GOLDEN}
         assert {name: hashlib.sha256(stored[name]).hexdigest()[:32] for name in GOLDEN} == GOLDEN
 
+    @promises.FIDELITY
     def test_the_framework_computes_with_the_installed_values(self) -> None:
         with self._deferring():
             layer = self.linear(4, 6)
@@ -84,6 +91,7 @@ class FillingTests(Framework):
             outputs = self._values(self.forward(layer, inputs))
             np.testing.assert_allclose(outputs, expected, atol=1e-5)
 
+    @promises.SEEDS
     def test_values_depend_on_seed_and_name_but_not_on_order(self) -> None:
         def weights(seed: int, *names: str) -> dict[str, Array]:
             with self._deferring():
@@ -96,6 +104,7 @@ class FillingTests(Framework):
         assert (reference["a.weight"] != reference["b.weight"]).all()
         assert (weights(1, "a", "b")["a.weight"] != reference["a.weight"]).all()
 
+    @promises.SEEDS
     def test_without_a_seed_the_frameworks_generator_decides(self) -> None:
         def weights(seed: int) -> dict[str, Array]:
             self.seed(seed)
@@ -105,6 +114,7 @@ class FillingTests(Framework):
         assert_same_weights(weights(1), first)
         assert (weights(2)["normal.weight"] != first["normal.weight"]).all()
 
+    @promises.SEEDS
     def test_with_a_seed_no_global_generator_changes(self) -> None:
         model = self._deferred_network()
         self.seed(1)
@@ -120,6 +130,7 @@ class FillingTests(Framework):
         self._materialized(model)
         assert np.random.random() == following
 
+    @promises.SAFETY
     def test_real_tensors_keep_their_values(self) -> None:
         real = self._layer()
         before = self._values(real.weight)
@@ -128,6 +139,7 @@ class FillingTests(Framework):
         assert_same(weights["real.weight"], before)
         assert_same_weights(self._materialized(model, seed=1), weights)
 
+    @promises.SEEDS
     def test_rename_gives_the_name_in_the_whole_model(self) -> None:
         with self._deferring():
             whole = self._holding(early=self._layer(), late=self._layer())
@@ -137,6 +149,7 @@ class FillingTests(Framework):
                 stage = self._holding(early=self._layer())
             assert_same(self._materialized(stage, rename=rename)["early.weight"], expected)
 
+    @promises.SEEDS
     def test_a_tied_tensor_keeps_its_values_when_its_first_holder_is_deleted(self) -> None:
         expected = self._materialized(self._deferred_tied_pair())["second.weight"]
         stage = self._deferred_tied_pair()
@@ -144,6 +157,7 @@ class FillingTests(Framework):
         assert_same_weights(self._materialized(stage), {"second.weight": expected})
 
     @pytest.mark.parametrize("include_buffers", [False, True])
+    @promises.DTYPES
     def test_dtype_rounds_parameters_once_and_leaves_buffers(self, include_buffers: bool) -> None:
         exact = self._materialized(self._deferred_network())
         model = self._deferred_network(include_buffers=include_buffers)
@@ -152,6 +166,7 @@ class FillingTests(Framework):
             self._materialized(model, dtype="float16"), {**expected, "table": TABLE}
         )
 
+    @promises.DTYPES
     def test_bfloat16_is_float32_rounded_to_nearest_even(self) -> None:
         exact = self._materialized(self._deferred_layer())["weight"]
         layer = hyperinit.materialize(self._deferred_layer(), seed=0, dtype="bfloat16")
@@ -159,6 +174,7 @@ class FillingTests(Framework):
         assert_same(self._adapter.read(layer.weight), exact.astype(BFLOAT16))
 
     @pytest.mark.parametrize("seed", [0, None])
+    @promises.SAFETY
     def test_an_interrupted_call_can_be_repeated(
         self, seed: int | None, monkeypatch: pytest.MonkeyPatch
     ) -> None:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import numpy as np
+import pytest
 
 import hyperinit
 from hyperinit.core.dtypes import Array
@@ -64,6 +65,14 @@ class Framework:
     def seed(self, seed: int) -> None:
         """Seed the framework's global generator."""
         raise NotImplementedError
+
+    def assign(self, tensor: Any, values: Array) -> None:
+        """Overwrite a parameter, as a model's code would. Without this, writes go untested."""
+        pytest.skip("Define assign() to test that no write to a deferred tensor is lost.")
+
+    def multiply(self, tensor: Any, factor: float) -> Any:
+        """A new tensor. Without this, computing with a deferred tensor goes untested."""
+        pytest.skip("Define multiply() to test that nothing computes on unfilled memory.")
 
     @property
     def _adapter(self) -> Backend:

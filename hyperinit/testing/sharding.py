@@ -8,6 +8,7 @@ import pytest
 import hyperinit
 from hyperinit import Mesh, Partial, Replicate, Shard, ShardPlan
 from hyperinit.core.layout.specs import Placement
+from hyperinit.testing import promises
 from hyperinit.testing.framework import PORTABLE, TABLE, Framework, assert_same
 
 ALL = list(range(12))
@@ -37,6 +38,7 @@ LAYOUTS: dict[str, tuple[Mesh, list[Placement], list[tuple[list[int], list[int]]
 
 class ShardingTests(Framework):
     @pytest.mark.parametrize("layout", LAYOUTS)
+    @promises.SHARDS
     def test_shards_join_into_the_one_process_weights(self, layout: str) -> None:
         mesh, placements, held = LAYOUTS[layout]
         whole = self._materialized(self._deferred_network((12, 12)))
@@ -48,6 +50,7 @@ class ShardingTests(Framework):
                 assert_same(shard, whole[name][np.ix_(*indices)], f"{name} on rank {rank}")
 
     @pytest.mark.parametrize("layout", LAYOUTS)
+    @promises.SHARDS
     def test_a_model_built_with_local_shapes_takes_global_fans(self, layout: str) -> None:
         mesh, placements, held = LAYOUTS[layout]
         whole = self._materialized(self._deferred_network((12, 12)))
@@ -60,6 +63,7 @@ class ShardingTests(Framework):
                 assert_same(shard, whole[name][np.ix_(rows, columns)], f"{name} on rank {rank}")
 
     @pytest.mark.parametrize(("rows", "sizes"), [(10, [3, 3, 3, 1]), (6, [2, 2, 2, 0])])
+    @promises.SHARDS
     def test_shards_may_be_short_or_empty(self, rows: int, sizes: list[int]) -> None:
         whole = self._materialized(self._deferred_layer((rows, 4)))["weight"]
         plans = [ShardPlan(Mesh(tp=4), {"weight": Shard(0)}, rank) for rank in range(4)]
@@ -70,6 +74,7 @@ class ShardingTests(Framework):
         assert [shard.shape for shard in shards] == [(size, 4) for size in sizes]
         assert_same(np.concatenate(shards), whole)
 
+    @promises.SHARDS
     def test_a_rank_computes_its_own_part_only(self) -> None:
         side = 1 << 24  # The whole weight would take a petabyte.
         mesh = Mesh(rows=side // 2, columns=side // 2)
@@ -78,6 +83,7 @@ class ShardingTests(Framework):
         assert shard.shape == (2, 2)
         assert np.unique(shard).size == 4
 
+    @promises.SHARDS
     def test_a_shard_knows_its_global_layout(self) -> None:
         plan = ShardPlan(Mesh(tp=2), {"weight": Shard(0)}, 1)
         layer = hyperinit.materialize(self._deferred_layer(), seed=0, plan=plan)
@@ -85,6 +91,7 @@ class ShardingTests(Framework):
         assert tuple(layer.weight.shape) == (3, 4)
         assert (spec.shape, spec.mesh, spec.placements) == ((6, 4), plan.mesh, (Shard(0),))
 
+    @promises.SHARDS
     def test_a_tied_tensor_is_sharded_once(self) -> None:
         whole = self._materialized(self._deferred_tied_pair())["first.weight"]
         model = self._deferred_tied_pair()
@@ -96,6 +103,7 @@ class ShardingTests(Framework):
         ("placement", "seed", "message"),
         [(Shard(0), None, "seed"), (Shard(2), 0, "out of range"), (Partial(), 0, "Partial")],
     )
+    @promises.SAFETY
     def test_a_bad_plan_is_refused_before_anything_is_filled(
         self, placement: Placement, seed: int | None, message: str
     ) -> None:

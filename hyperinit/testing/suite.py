@@ -8,14 +8,15 @@ from hyperinit.testing.deferring import DeferringTests
 from hyperinit.testing.filling import FillingTests
 from hyperinit.testing.loading import LoadingTests
 from hyperinit.testing.sharding import ShardingTests
+from hyperinit.testing.using import UsingTests
 
 
 @pytest.mark.filterwarnings("error::hyperinit.HyperinitWarning")
-class ConformanceSuite(LoadingTests, ShardingTests, FillingTests, DeferringTests):
+class ConformanceSuite(LoadingTests, ShardingTests, UsingTests, FillingTests, DeferringTests):
     """What hyperinit promises in every framework, as pytest tests.
 
-    Subclass it under a name that starts with ``Test``, set ``backend``, and write the abstract
-    methods with the framework's own calls. They should not use hyperinit.
+    Subclass it under a name that starts with ``Test``, set ``backend``, and write the methods of
+    `Framework` with the framework's own calls. They should not use hyperinit.
     """
 
     @pytest.fixture(autouse=True)

@@ -88,7 +88,36 @@ def ignore_the_global_generator(wrap, monkeypatch):
     wrap("seed", lambda plain: 0)
 
 
+def drop_writes_to_deferred_tensors(wrap, monkeypatch):
+    import torch
+
+    plain = torch.Tensor.copy_
+    monkeypatch.setattr(
+        torch.Tensor, "copy_", lambda to, values: to if to.is_meta else plain(to, values)
+    )
+
+
+def drop_writes_to_real_tensors(wrap, monkeypatch):
+    wrap("write", lambda plain, tensor, values: None)
+
+
+def compute_on_zeros(wrap, monkeypatch):
+    import torch
+
+    def with_storage(tensor):
+        return torch.zeros(tensor.shape) if tensor.is_meta else tensor
+
+    monkeypatch.setattr(torch.Tensor, "__mul__", lambda x, factor: with_storage(x).mul(factor))
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda m, x: x @ with_storage(m.weight).T)
+
+
 FAULTS = {
+    "a lost write": (drop_writes_to_deferred_tensors, "a_write_is_kept_or_refused inside"),
+    "a lost later write": (drop_writes_to_deferred_tensors, "a_write_is_kept_or_refused after"),
+    "a lost load": (drop_writes_to_real_tensors, "a_real_model_is_written_in_place"),
+    "garbage in a block": (compute_on_zeros, "arithmetic_is_right_or_refused inside"),
+    "garbage after it": (compute_on_zeros, "arithmetic_is_right_or_refused after"),
+    "garbage from a layer": (compute_on_zeros, "a_deferred_layer_gives_no_output"),
     "lost ties": (untie, "ties_survive"),
     "a patch left by each block": (patch_at_each_entry, "no_patch_is_left_installed"),
     "a patch left for good": (patch_once_for_good, "no_patch_is_left_installed"),
@@ -114,5 +143,5 @@ def test_the_suite_catches_a_broken_backend(name, suite, wrap, monkeypatch):
     check = functools.partial(getattr(suite, f"test_{test}"), *arguments)
     check()
     fault(wrap, monkeypatch)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match=r'promise ".+" is broken: .+\n.+docs/plugins.md#'):
         check()
