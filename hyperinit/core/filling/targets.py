@@ -132,7 +132,9 @@ def find_targets(
         tied.setdefault(id(info.tensor), []).append(info)
     if plan and rank is None:
         rank = _rank_in(plan, backend)
-    engine_devices = (i.device for i, *_ in tied.values() if i.spec.mesh and i.device)
+    engine_devices = (
+        i.device for i, *_ in tied.values() if i.spec.mesh and i.device and not i._only_on
+    )
     default_device = neutral_device(next(engine_devices, None) or backend.default_device())
 
     targets, matched = [], set[str]()
@@ -160,7 +162,7 @@ def find_targets(
         if (final := casts.dtype_of(infos)) != spec.dtype:
             spec = replace(spec, dtype=final)
         names = [renamed(each.name, rename) for each in infos]
-        place = device or default_device
+        place = info._only_on or device or neutral_device(info._home or default_device)
         if several := local_ranks_in(backend, info.spec):
             own_rank = several[0]
             if planned or info.local:
