@@ -11,6 +11,7 @@ from math import prod
 from hyperinit.api.opening import open_contents
 from hyperinit.api.summary.folding import fold_names, name_pattern
 from hyperinit.api.summary.text import aligned, counted, printable, shape_text, size_text
+from hyperinit.checkpoint.formats.checksums import check_all
 from hyperinit.checkpoint.io.ranges import unreadable_in
 from hyperinit.checkpoint.stored.contents import Contents
 from hyperinit.checkpoint.stored.nesting import dotted
@@ -18,12 +19,14 @@ from hyperinit.checkpoint.stored.tensor_parallel import Parts, split_dims
 from hyperinit.checkpoint.stored.tensors import StoredTensor, chunking_of, dtype_name, recipe_of
 from hyperinit.cli import reading
 from hyperinit.cli.output import Report, in_natural_order
+from hyperinit.core.errors import warn
 from hyperinit.core.layout.boxes import Shape
 
 PURPOSE = "show what a checkpoint holds"
 EXAMPLES = """\
 examples:
   hyperinit inspect checkpoints/llama
+  hyperinit inspect copied/model.pt --verify
   hyperinit inspect model.pdparams | grep embedding
   hyperinit inspect step-1000 --json | jq '.tensors[] | select(.chunks > 1).name'
 """
@@ -43,6 +46,9 @@ class _Tensor:
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CKPT", help=reading.CHECKPOINT)
+    parser.add_argument(
+        "--verify", action="store_true", help="also read all that has a checksum, and check it"
+    )
     reading.add_split(parser)
 
 
@@ -56,14 +62,21 @@ def run(arguments: argparse.Namespace) -> Report:
         entry.tensors[0] if isinstance(entry, Parts) else entry for entry in entries.values()
     )
     files = contents.files
-    data = {
+    data: dict[str, object] = {
         "path": str(contents.where),
         "format": contents.format,
         "saved_by": saved_by,
         "files": [{"path": path, "bytes": size} for path, size in files.items()],
         "tensors": [vars(tensor) for tensor in tensors],
     }
-    return Report(data, lambda: _text(contents, saved_by, files, tensors))
+    verdict = ""
+    if arguments.verify:
+        data["checksums"] = checked = check_all(contents)
+        if checked:
+            verdict = f"\nChecked: {counted(checked, 'checksum')}, and all are right"
+        else:
+            warn(f"Nothing was verified: the files of {contents.where} carry no checksums.")
+    return Report(data, lambda: _text(contents, saved_by, files, tensors) + verdict)
 
 
 def _described(name: str, entry: StoredTensor | Parts, dims: dict[Parts, int | None]) -> _Tensor:

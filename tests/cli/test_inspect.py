@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import numpy as np
+import pytest
 
 
 def test_the_json_schema(cli, save):
@@ -63,3 +66,23 @@ def test_it_reads_only_the_header(cli, save_sparse, monkeypatch):
 
 def test_a_checkpoint_without_tensors(cli, save):
     assert "Tensors: 0 (0 elements)" in cli("inspect", save("a", {}, format="pt")).out
+
+
+@pytest.mark.backend("torch")
+def test_verify_finds_a_flipped_bit(cli):
+    import torch
+
+    torch.save({"a": torch.zeros(4), "b": torch.full([4096], 7, dtype=torch.uint8)}, "a.pt")
+    assert cli("inspect", "a.pt", "--verify", "--json").json["checksums"] == 2
+    assert "Checked: 2 checksums" in cli("inspect", "a.pt", "--verify").out
+    Path("a.pt").write_bytes(Path("a.pt").read_bytes().replace(b"\7" * 9, b"\7" * 8 + b"\6", 1))
+    assert cli("inspect", "a.pt").status == 0
+    status, out, err = cli("inspect", "a.pt", "--verify")
+    assert (status, out) == (1, "")
+    assert "a.pt is damaged: the checksum" in err
+
+
+def test_verify_says_when_there_is_nothing_to_check(cli, save):
+    status, _, err = cli("inspect", save("a", {"w": np.eye(2)}), "--verify")
+    assert status == 0
+    assert "Nothing was verified" in err

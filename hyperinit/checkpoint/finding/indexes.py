@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from hyperinit.checkpoint.finding.listing import NUMBERED
 from hyperinit.checkpoint.io.damage import damaged, read_json
-from hyperinit.checkpoint.io.damage import require_all as require_all
 from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.stored.contents import Contents
 from hyperinit.checkpoint.stored.nesting import Keys
@@ -68,11 +67,19 @@ def read_numbered(
 ) -> Contents:
     """Files such as ``model-00001-of-00003.safetensors``, without an index."""
     folder = files[0].parent
-    shards = [read(file) for file in files]  # A file may know better why it is no whole.
     matches = [match for file in files if (match := NUMBERED.fullmatch(file.name))]
     numbers = [int(match["number"]) for match in matches]
-    require_all(folder, numbers, int(matches[0]["count"]), first=min(1, *numbers))
-    return _merged(folder, shards)
+    count, first = int(matches[0]["count"]), min(1, *numbers)
+    if missing := sorted(set(range(first, first + count)) - set(numbers)):
+        raise CheckpointNotFoundError(
+            f"Shard number {missing[0]} of {count} is missing from {folder}. Copy or download it."
+        )
+    if len(numbers) != count:
+        raise CheckpointError(
+            f"{folder} should hold {count} shards, but their numbers are {sorted(numbers)}. "
+            "Remove those that are repeated, or left from another save."
+        )
+    return _merged(folder, list(map(read, files)))
 
 
 def _merged(where: CheckpointPath, shards: Sequence[Contents]) -> Contents:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from hyperinit.checkpoint.io.paths import CheckpointPath, DamageError
 from hyperinit.core.errors import (
     CheckpointError,
-    CheckpointNotFoundError,
     HyperinitError,
     HyperinitWarning,
 )
@@ -60,17 +59,3 @@ def read_json(file: CheckpointPath, offset: int, size: int) -> Any:
 
     with parsing(file, "JSON"):
         return json.loads(file.read(offset, size), object_pairs_hook=without_repeats)
-
-
-def require_all(folder: CheckpointPath, numbers: Sequence[int], count: int, first: int = 0) -> None:
-    """Check that a folder has each of ``count`` numbered shards once."""
-    present, expected = set(numbers), range(first, first + count)
-    if (missing := next((n for n in expected if n not in present), None)) is not None:
-        raise CheckpointNotFoundError(
-            f"Shard number {missing} of {count} is missing from {folder}. Copy or download it."
-        )
-    if len(numbers) != count:
-        raise CheckpointError(
-            f"{folder} should hold {count} shards, but their numbers are {sorted(numbers)}. "
-            "Remove those that are repeated, or left from another save."
-        )

@@ -15,10 +15,9 @@ from hyperinit.core.errors import CheckpointError
 from hyperinit.core.layout import boxes
 from hyperinit.core.layout.boxes import Box, Shape, regrouped
 from hyperinit.core.random import kernel
-from hyperinit.core.recipes.base import Axis, Context, Recipe, reaching, walk
+from hyperinit.core.recipes.base import Axis, Context, Recipe, walk
 from hyperinit.core.recipes.external import External
 
-REMOTE_THREADS = 8
 REQUEST_BYTES = 4 << 20
 
 _SCRATCH_BYTES = 512 << 10  # It stays in a core's cache between the read and the cast.
@@ -200,13 +199,6 @@ class Lazy(InFile):
 
     def fill(self, box: Box, out: Array, context: Context) -> None:
         self.resolve().fill(box, out, context)
-
-
-def read_headers(recipe: Recipe) -> None:
-    """Check now the headers that filling the recipe would read."""
-    for each in reaching(recipe):
-        if isinstance(each, Lazy) and 0 not in each.shape:
-            each.resolve()
 
 
 class Unreadable(InFile):
