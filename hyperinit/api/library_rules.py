@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from hyperinit.checkpoint.loading.fitting import Entry
 from hyperinit.checkpoint.loading.translating import LibraryModel, library_models, translate
 from hyperinit.checkpoint.stored.tensor_parallel import Parts
-from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of
+from hyperinit.checkpoint.stored.tensors import with_saver
 from hyperinit.core.dtypes import DType
 from hyperinit.core.filling.targets import Target
 from hyperinit.plugins.registry import KnownBackend, registry
@@ -69,5 +70,5 @@ def _models_in(
 
 def _saved_by(saver: str, entry: Entry) -> Entry:
     if isinstance(entry, Parts):
-        return Parts(entry.name, [StoredTensor(recipe_of(each), saver) for each in entry.tensors])
-    return StoredTensor(recipe_of(entry), saver)
+        return replace(entry, tensors=[with_saver(each, saver) for each in entry.tensors])
+    return with_saver(entry, saver)

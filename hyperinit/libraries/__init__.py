@@ -2,25 +2,47 @@
 
 from __future__ import annotations
 
-import importlib
-from functools import partial
+import pkgutil
+from collections.abc import Callable
 from typing import Any
 
-from hyperinit.plugins.hooks import LibraryRegistration, hookimpl
+from hyperinit.plugins import LibraryRegistration, hookimpl
 
 __all__: list[str] = []
 
-# The library, the module that defines its models, and our class for it.
-_LIBRARIES: list[tuple[str, str, str]] = []
+
+def _later(ours: str) -> Callable[[], Any]:
+    """Calls ``"module:name"`` of this package, which is imported only then."""
+    return lambda: pkgutil.resolve_name(f"{__name__}.{ours}")()
 
 
-def _load(name: str, kind: str) -> Any:
-    return getattr(importlib.import_module(f"{__name__}.{name}"), kind)()
+def _library(name: str, module: str, ours: str, **more: Any) -> LibraryRegistration:
+    return LibraryRegistration(name=name, module=module, interface=1, load=_later(ours), **more)
 
 
 @hookimpl
 def hyperinit_libraries() -> list[LibraryRegistration]:
     return [
-        LibraryRegistration(name=name, module=module, interface=1, load=partial(_load, name, kind))
-        for name, module, kind in _LIBRARIES
+        _library("peft", "peft.peft_model", "peft:Peft"),
+        _library(
+            "transformers",
+            "transformers.modeling_utils",
+            "transformers.library:Transformers",
+            _patches=_later("transformers.from_pretrained:patches"),
+        ),
+        _library("diffusers", "diffusers.models.modeling_utils", "diffusers:Diffusers"),
+        _library("paddlenlp", "paddlenlp.transformers.model_utils", "paddlenlp:PaddleNLP"),
+        _library(
+            "paddleformers", "paddleformers.transformers.model_utils", "paddleformers:PaddleFormers"
+        ),
+        _library(
+            "mindone.transformers",
+            "mindone.transformers.modeling_utils",
+            "mindone:MindOneTransformers",
+        ),
+        _library(
+            "mindone.diffusers",
+            "mindone.diffusers.models.modeling_utils",
+            "mindone:MindOneDiffusers",
+        ),
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -55,6 +56,8 @@ class LibraryRegistration:
     module: str
     interface: int
     load: Callable[[], Library]
+    # Private: what is in force, for all threads, while any meta block is open.
+    _patches: Callable[[], AbstractContextManager[object]] | None = field(default=None, repr=False)
 
 
 @hookspec

@@ -62,10 +62,6 @@ class Library(ABC):
         """The names that the library does not cast when it loads a model in ``dtype``."""
         return ()
 
-    def _patches(self) -> AbstractContextManager[object]:
-        """In force, for all threads, while any block is open."""
-        return nullcontext()
-
 
 def folder_of(tensors: Iterable[StoredTensor]) -> CheckpointPath | None:
     """Where the first tensor's file lies, and so any configuration that was saved with it."""

@@ -12,7 +12,8 @@ from typing import Any
 from hyperinit.checkpoint.loading.fitting import Entry
 from hyperinit.checkpoint.loading.library import Library, folder_of
 from hyperinit.checkpoint.loading.prefixes import bridge
-from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of
+from hyperinit.checkpoint.stored.tensors import StoredTensor, with_saver
+from hyperinit.core.errors import MismatchError
 from hyperinit.core.filling.backend import TensorInfo
 from hyperinit.core.filling.targets import Target
 
@@ -124,14 +125,20 @@ def _best(
     outer = [path for path in paths if all(key.startswith(path) for key in entries)]
     others = set(names) - {model.prefix + name for name in model.targets}
     offered = {key: entry for key, entry in entries.items() if key not in others}
-    best = None
+    best, errors = None, []
     for prefix in dict.fromkeys(each for start in outer for each in (start + model.prefix, start)):
         tensors = _under(prefix, offered if prefix.endswith(model.prefix) else entries)
-        offer = _translation(model, prefix, tensors, backend) if tensors else None
+        try:
+            offer = _translation(model, prefix, tensors, backend) if tensors else None
+        except MismatchError as error:  # The prefix may be the wrong one.
+            errors.append(error)
+            continue
         if offer and offer.supplied > (best.supplied if best else 0):
             best = offer
             if best.complete:
                 break
+    if errors and best is None:
+        raise errors[0]
     return best
 
 
@@ -141,7 +148,7 @@ def _translation(
     result = model.library.to_model(model.model, dict(tensors), model.wanted)
     given = set(map(id, tensors.values()))
     added = {
-        prefix + name: tensor if id(tensor) in given else StoredTensor(recipe_of(tensor), backend)
+        prefix + name: tensor if id(tensor) in given else with_saver(tensor, backend)
         for name, tensor in result.items()
         if tensor is not None and tensor is not tensors.get(name)
     }
@@ -150,7 +157,7 @@ def _translation(
     supplied = {model.targets[name] for name in present & model.targets.keys()}
     optional = {model.targets[name] for name in (result.keys() - present) & model.targets.keys()}
     needed = {target for target in model.targets.values() if target.info.persistent}
-    complete = needed <= supplied
+    complete = needed <= supplied or present <= model.targets.keys()
     return Translation(model, prefix, removed, added, optional, len(supplied), complete)
 
 

@@ -1,0 +1,179 @@
+"""PEFT's loading rules: where the tensors of a saved adapter belong."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import peft
+import torch
+from peft.tuners.tuners_utils import BaseTuner
+
+from hyperinit.checkpoint.loading.library import Library, folder_of
+from hyperinit.checkpoint.stored.tensors import StoredTensor
+from hyperinit.core.dtypes import is_floating
+from hyperinit.core.errors import MismatchError
+from hyperinit.core.filling.backend import TensorInfo
+from hyperinit.libraries.lazy_torch import LazyTensor, NeedsValues, run_plainly, stored_of
+from hyperinit.libraries.stand_ins import stand_in
+from hyperinit.platforms.torch.arrays import as_tensor
+
+_PROMPT = "prompt_embeddings"
+_SAVED_UNDER = "base_model.model."
+
+
+class Peft(Library):
+    def owns(self, layer: Any) -> bool:
+        """An adapter may also be injected into a model of any class."""
+        wrappers = (peft.PeftModel, BaseTuner)
+        return isinstance(layer, wrappers) or "peft_config" in getattr(layer, "__dict__", ())
+
+    def to_model(
+        self, model: Any, tensors: Mapping[str, StoredTensor], wanted: Mapping[str, TensorInfo]
+    ) -> Mapping[str, StoredTensor | None]:
+        adapter = _adapter_for(model, tensors)
+        if adapter is None:
+            return tensors
+        if model.peft_config[adapter].is_prompt_learning:
+            result = _prompt(tensors, wanted, adapter) if _PROMPT in tensors else {}
+        else:
+            result = _layers(model, tensors, wanted, adapter)
+        if not result:
+            return tensors
+        # The base keeps its weights, unless it has none but its initialiser's.
+        kept = {
+            name: None
+            for name, info in wanted.items()
+            if (info.recipe is None or info.recipe.external) and adapter not in name.split(".")
+        }
+        others = model.peft_config.keys() - {adapter}
+        kept |= {name: None for name in wanted if others.intersection(name.split("."))}
+        return kept | result
+
+
+def _adapter_for(model: Any, tensors: Mapping[str, StoredTensor]) -> str | None:
+    """PEFT saves an adapter without its name, and any but "default" in a folder of that name."""
+    folder = folder_of(tensors.values())
+    active = getattr(model, "active_adapter", None)
+    choices = [folder and folder.name, "default", active, *model.peft_config]
+    return next((n for n in choices if isinstance(n, str) and n in model.peft_config), None)
+
+
+def _prompt(
+    tensors: Mapping[str, StoredTensor], wanted: Mapping[str, TensorInfo], adapter: str
+) -> dict[str, StoredTensor]:
+    """The prompt's rows fill the encoder's embeddings in turn."""
+    encoder, start = f"prompt_encoder.{adapter}.", 0
+    result = {encoder + key if encoder + key in wanted else key: t for key, t in tensors.items()}
+    prompt = result.pop(_PROMPT)
+    names = [name for name in wanted if name.startswith(encoder) and "embedding" in name]
+    for name in sorted(names, key=lambda each: "frozen" not in each):
+        end = start + wanted[name].spec.shape[0] if len(names) > 1 else None
+        result[name], start = prompt[start:end], end or 0
+    return result
+
+
+def _layers(
+    model: Any, tensors: Mapping[str, StoredTensor], wanted: Mapping[str, TensorInfo], adapter: str
+) -> dict[str, StoredTensor]:
+    """Empty unless the tensors are a saved adapter's."""
+    # "lora_A", say: what holds one tensor or layer for each adapter.
+    holders = {
+        segments[segments.index(adapter) - 1]
+        for segments in (name.split(".") for name in wanted)
+        if adapter in segments
+    } - {"modules_to_save"}
+    own = {key for key in tensors if holders.intersection(key.split("."))}
+    if not own or any(adapter in key.split(".") for key in own):
+        return {}
+    here, elsewhere = _in_own_numbers(tensors, wanted)
+    rule = partial(_as_peft_loads, model, adapter)
+    try:
+        # Integers are indices, which some methods keep outside their tensors.
+        results = run_plainly(rule, _lazy_unless(here, lambda _, t: not is_floating(t.dtype)))
+    except NeedsValues:
+        results = run_plainly(rule, _lazy_unless(here, lambda k, _: holders & {*k.split(".")}))
+
+    names = {id(info.tensor): name for name, info in wanted.items()}
+    state = model.state_dict(keep_vars=True)
+    keys = {id(tensor): key for key, tensor in tensors.items()}
+    for key, tensor in results.items():
+        stored = stored_of(tensor)
+        elsewhere[names.get(id(state.get(key))) or keys.get(id(stored), key)] = stored
+    return elsewhere
+
+
+def _lazy_unless(tensors: Mapping[str, StoredTensor], read: Any) -> dict[str, torch.Tensor]:
+    def real(tensor: StoredTensor) -> torch.Tensor:
+        return as_tensor(np.asarray(tensor))
+
+    made = run_plainly(
+        lambda _: {k: real(t) if read(k, t) else LazyTensor(t) for k, t in tensors.items()}, {}
+    )
+    return dict(made)
+
+
+def _in_own_numbers(
+    tensors: Mapping[str, StoredTensor], wanted: Mapping[str, TensorInfo]
+) -> tuple[dict[str, StoredTensor], dict[str, StoredTensor]]:
+    """The tensors under the layer numbers of a renumbered stage, and those of other stages."""
+    moves = {}
+    for name, info in wanted.items():
+        whole = name.split(".")
+        own = info.name.split(".")[-len(whole) :]
+        if own != whole:
+            end = 1 + max(
+                n for n, pair in enumerate(zip(own, whole, strict=False)) if len({*pair}) > 1
+            )
+            moves[".".join([*whole[:end], ""])] = ".".join([*own[:end], ""])
+    here, elsewhere = {}, {}
+    for key, tensor in tensors.items():
+        name = key.removeprefix(_SAVED_UNDER)
+        if old := next(filter(name.startswith, moves), None):
+            here[key.removesuffix(name) + moves[old] + name.removeprefix(old)] = tensor
+        elif name.startswith(tuple(moves.values())):
+            elsewhere[key] = tensor
+        else:
+            here[key] = tensor
+    return here, elsewhere
+
+
+def _as_peft_loads(
+    model: Any, adapter: str, tensors: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """Let PEFT load into a stand-in, which keeps what it is given."""
+    given: dict[str, torch.Tensor] = {}
+    changes: dict[str, Any] = {
+        "load_state_dict": lambda state, **_: given.update(state),
+        # PEFT would cut the tensors for a sharded model, and only reads the names otherwise.
+        "named_parameters": lambda: ((name, None) for name, _ in model.named_parameters()),
+        "resize_modules_by_rank_pattern": partial(_refuse_other_ranks, model, tensors),
+    }
+    if hasattr(model, "get_base_model"):
+        changes["get_base_model"] = lambda: _as_built(model.get_base_model())
+    try:
+        peft.set_peft_model_state_dict(stand_in(model, **changes), tensors, adapter)
+    except MismatchError:
+        raise
+    except Exception as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise MismatchError(
+            f"PEFT cannot load this checkpoint as the adapter {adapter!r}: {cause}. Build the "
+            "adapter from the configuration that was saved with it. The model is unchanged."
+        ) from error
+    return given
+
+
+def _as_built(base: Any) -> Any:
+    from hyperinit.libraries.transformers.rules5 import as_built
+
+    return as_built(base)
+
+
+def _refuse_other_ranks(model: Any, tensors: object, ranks: Mapping[str, Any], _: str) -> None:
+    raise MismatchError(
+        "This AdaLoRA adapter was pruned, and PEFT rebuilds its layers in other shapes while it "
+        "loads. Load it with PeftModel.from_pretrained, which also works in a block."
+    )
