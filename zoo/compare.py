@@ -50,7 +50,7 @@ def compare(framework: Framework, case: Case, on_built: Callable[[], object] = l
         try:
             plain = [plain_build(framework, case, seed) for seed in range(case.builds)]
         except Exception as error:
-            return Result(UNBUILT, [_cause(error)])
+            return Result(UNBUILT, [cause_of(error)])
         on_built()
         try:
             first = deferred(framework, case.build, 0)
@@ -60,9 +60,9 @@ def compare(framework: Framework, case: Case, on_built: Callable[[], object] = l
             faults = _convicted(framework, case) if differences(plain, ours, SUSPICION) else {}
             faults = faults or _shard_faults(framework, case, ours[0], alike=bool(caught))
         except hyperinit.HyperinitError as error:
-            return Result(WARNED, [_cause(error)])
+            return Result(WARNED, [cause_of(error)])
         except Exception as error:
-            return Result(FAILED, [_cause(error), traceback.format_exc(-8)])
+            return Result(FAILED, [cause_of(error), traceback.format_exc(-8)])
     said = list(dict.fromkeys(str(warning.message) for warning in caught))
     if not any("never wrote" in message for message in said):
         faults = _unwritten_faults(plain[0], ours[0]) | faults
@@ -213,5 +213,5 @@ def _seed(framework: Framework, seed: int) -> None:
     random.seed(seed)
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:400]

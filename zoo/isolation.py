@@ -7,6 +7,7 @@ import os
 import resource
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from zoo.cases import Case, Framework
@@ -15,12 +16,19 @@ from zoo.compare import FAILED, MATCH, UNBUILT, WARNED, Result, compare, count_b
 SECONDS = 120  # of processor time, so that a busy machine changes no verdict
 BYTES = 6 << 30  # beyond what the parent has mapped
 
+Report = Callable[[Result], None]
+DIED = Result(FAILED, ["It crashed or ran out of time."])
+
 
 def compare_in_child(framework: Framework, case: Case) -> Result:
+    return in_child(partial(_compare, framework, case))
+
+
+def in_child(work: Callable[[Report], None]) -> Result:
     """The child reports as it goes what the result would be if it died next. The last counts."""
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=_work, args=(framework, case, writer.send))
+    child = context.Process(target=_limited, args=(work, writer.send))
     child.start()
     writer.close()
     result = Result(UNBUILT, ["It crashed or ran out of time."])
@@ -36,13 +44,16 @@ def compare_in_child(framework: Framework, case: Case) -> Result:
     return result
 
 
-def _work(framework: Framework, case: Case, report: Callable[[Result], None]) -> None:
+def _limited(work: Callable[[Report], None], report: Report) -> None:
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGESIZE")
     resource.setrlimit(resource.RLIMIT_AS, (mapped + BYTES, mapped + BYTES))
     resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    died = Result(FAILED, ["It crashed or ran out of time."])
-    result = compare(framework, case, on_built=lambda: report(died))
+    work(report)
+
+
+def _compare(framework: Framework, case: Case, report: Report) -> None:
+    result = compare(framework, case, on_built=lambda: report(DIED))
     if case.full_size and result.verdict in (MATCH, WARNED):
         report(replace(result, details=[*result.details, "At full size it ran out of time."]))
         try:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from zoo.compare import FAILED, MATCH, VERDICTS, WRONG, Result
 
+FOLDER_VARIABLE = "HYPERINIT_ZOO"  # names the results' folder, where families may keep more
+
 
 def read(folder: Path, family: str) -> dict[str, Result]:
     """A family's results by case. A later line replaces an earlier one."""
@@ -31,18 +33,22 @@ def report(folder: Path) -> bool:
             if result.verdict != MATCH:
                 print(f"{family} {name}: {result.verdict}: {result.details[0]}")
     everything = [result for results in families.values() for result in results.values()]
-    print(f"\n| family | models | {' | '.join(VERDICTS)} | portable bytes | counted at full size |")
-    print("|---" + "|--:" * (len(VERDICTS) + 3) + "|")
-    for family, results in families.items():
-        print(_row(family, list(results.values())))
-    print(_row("all", everything))
+    rows = [
+        ["family", "models", *VERDICTS, "portable bytes", "counted at full size"],
+        ["---", *["--:"] * (len(VERDICTS) + 3)],
+        *(_row(family, list(results.values())) for family, results in families.items()),
+        _row("all", everything),
+    ]
+    counted = any(result.bytes for result in everything)
+    if everything:
+        print("", *(f"| {' | '.join(row if counted else row[:-2])} |" for row in rows), sep="\n")
     return not any(result.verdict in (WRONG, FAILED) for result in everything)
 
 
-def _row(label: str, results: list[Result]) -> str:
+def _row(label: str, results: list[Result]) -> list[str]:
     counts = Counter(result.verdict for result in results)
     size = sum(result.bytes for result in results)
     replayed = sum(sum(result.replayed.values()) for result in results)
     share = f"{1 - replayed / size:.4%}" if size else ""
     cells = [len(results), *(counts[verdict] for verdict in VERDICTS), share]
-    return f"| {label} | {' | '.join(map(str, cells))} | {sum(r.full_size for r in results)} |"
+    return [label, *map(str, cells), str(sum(result.full_size for result in results))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 _DEPTH = re.compile(r"(layers?|depths?|blocks|repeats)($|_(enc|dec|per_))")
+_PER_LAYER = re.compile(r"layer|types?$")
 _FEW = re.compile(r"heads?$|experts$|num_(codebooks|quantizers|code_groups)")
 _SIZE = re.compile(
     r"hidden|dim|intermediate|channel|width|embd|embed|d_(model|ff|kv|inner|head|ssm|proj)|rank"
@@ -33,8 +35,11 @@ def shrunk(model_class: type[PreTrainedModel], default: PreTrainedConfig) -> Pre
     """The default with every change that leaves a model of the same kinds of layer."""
 
     def measured(changes: list[_Change]) -> tuple[set[str], list[int]]:
+        config = _changed(default, changes)
+        if can_be_saved:
+            _saved_and_read(config)
         with torch.device("meta"):
-            model = model_class(_changed(default, changes))
+            model = model_class(config)
         kinds = {type(module).__name__ for module in model.modules() if _has_tensors(module)}
         return kinds, [tensor.numel() for tensor in (*model.parameters(), *model.buffers())]
 
@@ -50,6 +55,9 @@ def shrunk(model_class: type[PreTrainedModel], default: PreTrainedConfig) -> Pre
             try_changes(changes[:half])
             try_changes(changes[half:])
 
+    can_be_saved = False
+    with suppress(Exception):
+        can_be_saved = bool(default.model_type and _saved_and_read(default))
     kept = list(_small_timm_backbones(default))
     try:
         kinds, sizes = measured(kept)
@@ -71,6 +79,11 @@ def shrunk(model_class: type[PreTrainedModel], default: PreTrainedConfig) -> Pre
     return _changed(default, kept)
 
 
+def _saved_and_read(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The library checks a configuration when it reads one."""
+    return type(config).from_dict(json.loads(config.to_json_string(use_diff=False)))
+
+
 def _has_tensors(module: torch.nn.Module) -> bool:
     return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
 
@@ -84,7 +97,11 @@ def _changed(default: PreTrainedConfig, changes: list[_Change]) -> PreTrainedCon
     config = copy.deepcopy(default)
     parts = _parts(config)
     for part, name, value in changes:
-        vars(parts[part])[name] = value
+        settings = vars(parts[part])
+        for other, each in settings.items() if name == "num_hidden_layers" else ():
+            if _PER_LAYER.search(other) and isinstance(each, list) and len(each) == settings[name]:
+                settings[other] = each[:value]
+        settings[name] = value
     return config
 
 

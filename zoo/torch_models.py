@@ -25,7 +25,7 @@ def tensors(model: nn.Module) -> dict[str, Tensor]:
         for kind, values in held.items():
             for name, tensor in _nested(prefix, values):
                 saved = name.rpartition(".")[2] not in module._non_persistent_buffers_set
-                found[name] = _read(tensor, kind if saved else f"non-persistent {kind}")
+                found[name] = read(tensor, kind if saved else f"non-persistent {kind}")
     return found
 
 
@@ -37,7 +37,7 @@ def _nested(name: str, value: object) -> Iterator[tuple[str, torch.Tensor]]:
             yield from _nested(f"{name}.{key}", each)
 
 
-def _read(tensor: torch.Tensor, kind: str) -> Tensor:
+def read(tensor: torch.Tensor, kind: str) -> Tensor:
     values = None
     if not (nn.parameter.is_lazy(tensor) or tensor.is_meta):
         data = tensor.detach().to_dense()

@@ -5,7 +5,10 @@ from __future__ import annotations
 import copy
 import functools
 import importlib
+import os
+import pickle
 from contextlib import suppress
+from pathlib import Path
 from unittest.mock import patch
 
 import transformers
@@ -18,6 +21,7 @@ from transformers.models.auto.configuration_auto import (
 )
 from transformers.utils import import_utils
 
+from zoo import results
 from zoo.cases import Case
 from zoo.shrinking import shrunk
 from zoo.timm_import import import_timm
@@ -34,6 +38,7 @@ def cases() -> list[Case]:
     with suppress(ImportError):
         _allow_timm()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
     importlib.import_module("transformers.models.llava.modeling_llava")  # What most models import.
     folders = {model_type_to_module_name(name) for name in _auto_classes()}
     return [
@@ -44,19 +49,33 @@ def cases() -> list[Case]:
 
 
 def case(model_type: str) -> Case:
-    @functools.cache
-    def prepared() -> tuple[type[PreTrainedModel], PreTrainedConfig]:
-        *heads, last = _model_classes(model_type)
-        for model_class in heads:
-            with suppress(Exception):  # A head may need more than the default configuration.
-                return model_class, shrunk(model_class, CONFIG_MAPPING[model_type]())
-        return last, shrunk(last, CONFIG_MAPPING[model_type]())
-
     def build() -> PreTrainedModel:
-        model_class, config = prepared()
+        model_class, config = small(model_type)
         return model_class(copy.deepcopy(config))
 
-    return Case(model_type, build, 3, lambda: prepared()[0](CONFIG_MAPPING[model_type]()))
+    return Case(model_type, build, 3, lambda: small(model_type)[0](CONFIG_MAPPING[model_type]()))
+
+
+@functools.cache
+def small(model_type: str) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+    """A class and its shrunk configuration. The search for them is most of a model's time."""
+    folder = os.environ.get(results.FOLDER_VARIABLE)
+    kept = folder and Path(folder, f"shrunk-{transformers.__version__}", f"{model_type}.pickle")
+    if kept and kept.exists():
+        return pickle.loads(kept.read_bytes())
+    found = _shrunk(model_type)
+    if kept:
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.write_bytes(pickle.dumps(found))
+    return found
+
+
+def _shrunk(model_type: str) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+    *heads, last = _model_classes(model_type)
+    for model_class in heads:
+        with suppress(Exception):  # A head may need more than the default configuration.
+            return model_class, shrunk(model_class, CONFIG_MAPPING[model_type]())
+    return last, shrunk(last, CONFIG_MAPPING[model_type]())
 
 
 def _allow_timm() -> None:
