@@ -24,7 +24,7 @@ _KINDS = {
     rb"BZh[1-9]1AY": f"compressed with bzip2. {_UNPACK}",
     rb"\xfd7zXZ": f"compressed with xz. {_UNPACK}",
     rb"\x28\xb5\x2f\xfd": f"compressed with zstd. {_UNPACK}",
-    rb"\x00\x05\x16\x07": "where macOS keeps another file's attributes. Give the name without the ._",
+    rb"\x00\x05\x16\x07": "macOS's record of another file's attributes. Leave out the ._",
 }
 _FOREIGN_SUFFIXES = (".npz", ".npy", ".gguf", ".h5", ".zip", ".tar", ".gz", ".tgz", ".xz", ".zst")
 
