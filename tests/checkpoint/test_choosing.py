@@ -159,3 +159,10 @@ def test_a_file_of_torch_save_that_was_unzipped(tmp_path):
 def test_a_files_name_cannot_control_the_terminal(tmp_path):
     (tmp_path / "a\x1b[2J\n.pt").touch()
     assert_refused(tmp_path, "a\\x1b[2J\\n.pt is empty")
+
+
+def test_nor_can_what_a_file_holds(tmp_path):
+    header = json.dumps({"w": {"dtype": "\x1b[2J", "shape": [1], "data_offsets": [0, 1]}}).encode()
+    (tmp_path / "a").write_bytes(len(header).to_bytes(8, "little") + header + b"0")
+    with pytest.raises(CheckpointError, match=r"stored as \\x1b\[2J"):
+        np.asarray(open_checkpoint(tmp_path / "a")["w"])

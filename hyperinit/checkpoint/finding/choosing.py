@@ -17,8 +17,10 @@ from hyperinit.core.errors import CheckpointError, listing, warn
 
 _MAX_LOOKED_AT = 64  # rivals in one folder, each of which may cost a request
 _SMALL_BYTES = 1 << 20
-# What Megatron, DeepSpeed and LLaMA2-Accessory save beside the ranks' weights.
-_BESIDE_RANKS = re.compile(r"common\.pt|.*_states\.pt|.*\.(optimizer|other)\.pth|rank-specific.*")
+# What PyTorch, Paddle, Megatron, DeepSpeed and LLaMA2-Accessory save beside the ranks' weights.
+_BESIDE_RANKS = re.compile(
+    r".*\.metadata|common\.pt|.*_states\.pt|.*\.(optimizer|other)\.pth|rank-specific.*"
+)
 
 
 def choose(
