@@ -13,7 +13,7 @@
 PYTHON ?= python3
 JOBS ?= 2
 FRAMEWORKS := torch mindspore paddle
-BACKENDS := torch none mindspore paddle all
+BACKENDS := torch none mindspore paddle all devices
 
 # Python compiles the few modules that are imported, so pip need not compile them all.
 INSTALL := -m pip install -qq --no-compile --disable-pip-version-check
@@ -62,6 +62,10 @@ test-none: .venv-none/ready
 
 $(FRAMEWORKS:%=test-%): test-%: .venv-%/ready
 	HYPERINIT_TEST_BACKENDS=$* .venv-$*/bin/python -m pytest -q -m backend $(ARGS)
+
+# The simulated accelerator cannot be removed again, so it gets a process of its own.
+test-devices: .venv-torch/ready
+	HYPERINIT_TEST_BACKENDS=torch .venv-torch/bin/python -m pytest -q tests/devices $(ARGS)
 
 test-all: .venv-all/ready
 	HYPERINIT_TEST_BACKENDS=torch,mindspore,paddle,keras .venv-all/bin/python -m pytest -q -m together $(ARGS)

@@ -23,6 +23,8 @@ MODULES = {
 }
 FOLDERS = {ROOT / "tests" / "platforms" / name: name for name in MODULES}
 FOLDERS[ROOT / "examples" / "hyperinit-keras" / "tests"] = "keras"
+DEVICE_TESTS = ROOT / "tests" / "devices"
+FOLDERS[DEVICE_TESTS] = "torch"
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -55,6 +57,8 @@ def pytest_report_header():
 
 
 def pytest_ignore_collect(collection_path):
+    if collection_path == DEVICE_TESTS:  # pytest does not ask this of a folder that it was given.
+        return True
     return (collection_path in FOLDERS and FOLDERS[collection_path] not in BACKENDS) or None
 
 

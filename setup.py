@@ -1,5 +1,6 @@
 """Builds the CPU kernel. Everything else is in pyproject.toml."""
 
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
@@ -8,12 +9,14 @@ from setuptools import Extension, setup
 # would add code that makes the whole process flush subnormals to zero.
 EXACT = ["-O3", "-fno-fast-math", "-fno-unsafe-math-optimizations", "-ffp-contract=off"]
 
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")  # Free-threaded Python has none.
+
 kernel = Extension(
     "hyperinit.core.random.kernel.native",
     sources=["hyperinit/core/random/kernel/native.c"],
     depends=sorted(glob("hyperinit/core/random/kernel/*.h")),
-    define_macros=[("Py_LIMITED_API", "0x030A0000")],
-    py_limited_api=True,
+    define_macros=[("Py_LIMITED_API", "0x030A0000")] if STABLE_ABI else [],
+    py_limited_api=STABLE_ABI,
     libraries=["m"],
     extra_compile_args=EXACT,
     extra_link_args=EXACT,
@@ -21,4 +24,4 @@ kernel = Extension(
     optional=True,
 )
 
-setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp310"}})
+setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": STABLE_ABI and "cp310"}})

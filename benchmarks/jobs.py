@@ -96,6 +96,27 @@ def scaling(title, function, count):
     return Job(title, contenders, (time(few, 5, many),))
 
 
+def experts():
+    contenders = [
+        Contender(f"{scheme} by {way}", "experts.load", (scheme, dim))
+        for scheme in ("bfloat16", "float8", "mxfp4")
+        for dim, way in enumerate(("experts", "rows", "columns"))
+    ]
+    targets = (
+        Target(
+            "the highest peak above the shard, MiB",
+            lambda f: max(each["peak"] - each["held"] for each in f.values()) / MIB,
+            at_most=256,
+        ),
+        Target(
+            "the most bytes read, relative to the rank's own",
+            lambda f: max(each["bytes_read"] / each["own_bytes"] for each in f.values()),
+            at_most=1.1,
+        ),
+    )
+    return Job("Load one rank of a mixture of experts", contenders, targets)
+
+
 IMPORTS = {
     "hyperinit": "import hyperinit",
     "every public name": "from hyperinit import *",
@@ -176,6 +197,7 @@ JOBS = {
         (speed("transformers", 1), overhead()),
         charted=True,
     ),
+    "experts": experts(),
     "cold": Job("Load, cold cache", whole_loads("cold"), charted=True),
     "import": Job(
         "Import",

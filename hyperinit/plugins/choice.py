@@ -55,6 +55,7 @@ def for_block(device: object, backend: str | None) -> tuple[list[KnownBackend], 
         chosen = [named(asked)]
     else:
         chosen = _already_imported() or _only_installed()
+    name = _numbered(name, chosen)
     return (chosen if name == "meta" else _having(name, chosen)), name
 
 
@@ -71,7 +72,7 @@ def real_device(device: object, known: KnownBackend) -> str | None:
     """The name of the device that a backend is asked to fill tensors on."""
     if device is None:
         return None
-    name, _ = _device_name(device)
+    name = _numbered(_device_name(device)[0], [known])
     _having(name, [known])
     return name
 
@@ -80,9 +81,18 @@ def _device_name(device: object) -> tuple[str, KnownBackend | None]:
     if isinstance(device, str):
         return neutral_device(device), None
     if type(device) is int:
-        return f"gpu:{device}", None
+        return str(device), None
     owner = owner_of(device, "device name, or a device")
     return neutral_device(owner.adapter().device_name(device)), owner
+
+
+def _numbered(device: str, chosen: list[KnownBackend]) -> str:
+    """A bare number means that one of the machine's accelerators, whichever kind they are."""
+    if not device.isdigit():
+        return device
+    present = (neutral_device(each) for known in chosen for each in known.adapter().devices())
+    kind = next((each.partition(":")[0] for each in present if each != "cpu"), "gpu")
+    return f"{kind}:{device}"
 
 
 def _having(device: str, chosen: list[KnownBackend]) -> list[KnownBackend]:

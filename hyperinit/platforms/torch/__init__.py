@@ -8,6 +8,9 @@ __all__: list[str] = []
 
 
 def _load() -> Backend:
+    from hyperinit.platforms.torch import versions
+
+    versions.check()
     from hyperinit.platforms.torch.backend import TorchBackend
 
     return TorchBackend()

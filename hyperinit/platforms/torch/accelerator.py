@@ -6,6 +6,7 @@ import contextlib
 import functools
 import queue
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -24,8 +25,12 @@ from hyperinit.platforms.torch.arrays import torch_dtype
 
 # Each holds one slab of the fill loop, so this bounds the host memory of a load or a fill.
 _STAGES = 8
-# The host draws this many sooner than a kernel is compiled, and a small model never loads Triton.
+# The host draws this many values sooner than a kernel is launched.
 _WORTH_A_KERNEL = 1 << 18
+# Triton takes a second or so to start, in which the host draws about this many. So the host draws
+# a process's first ones, and a small model never loads Triton.
+_WORTH_STARTING = 1 << 29
+_wanted = Counter[torch.device]()
 
 
 class AcceleratorBuffer(DeviceBuffer):
@@ -60,6 +65,9 @@ class AcceleratorBuffer(DeviceBuffer):
         self, box: Box, distribution: Distribution, key: Key, offset: int, strides: Shape
     ) -> bool:
         if not self._link.runs_triton or boxes.volume(box) < _WORTH_A_KERNEL:
+            return False
+        _wanted[self.tensor.device] += boxes.volume(box)
+        if _wanted[self.tensor.device] < _WORTH_STARTING:
             return False
         with internals.unrecorded(), self._link.selected():
             draw = _checked_kernel(self.tensor.device)

@@ -14,6 +14,15 @@ CPU = torch.device("cpu")
 META = torch.device("meta")
 
 
+def with_index(device: torch.device) -> torch.device:
+    """The device as a tensor on it would report it."""
+    if device.type == "cpu":
+        return CPU
+    if device.index is None:
+        return torch.device(device.type, torch.get_device_module(device).current_device())
+    return device
+
+
 @functools.cache
 def torch_dtype(dtype: DType) -> torch.dtype:
     if not isinstance(found := getattr(torch, dtype.name, None), torch.dtype):

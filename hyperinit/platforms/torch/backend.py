@@ -12,7 +12,15 @@ from hyperinit import TensorSpec
 from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.errors import UsageTypeError
 from hyperinit.core.layout.boxes import Shape
-from hyperinit.platforms.torch import blocks, internals, layouts, storages, tensors
+from hyperinit.platforms.torch import (
+    blocks,
+    fsdp,
+    internals,
+    layouts,
+    storages,
+    subclasses,
+    tensors,
+)
 from hyperinit.platforms.torch.arrays import CPU, as_array, as_tensor, torch_dtype
 from hyperinit.platforms.torch.host import HOST
 from hyperinit.plugins import Backend, DeviceBuffer, Recipe, TensorInfo, UsageError
@@ -50,7 +58,7 @@ class TorchBackend(Backend):
     def describe(self, model: Any) -> list[TensorInfo]:
         if not isinstance(model, torch.nn.Module):
             raise UsageTypeError(f"Expected a torch.nn.Module, not {type(model).__qualname__}.")
-        tensors.reshard(model)
+        fsdp.reshard(model)
         with _plainly():
             settle_open_block(HOST)
             return list(tensors.describe(model))
@@ -81,6 +89,10 @@ class TorchBackend(Backend):
             return as_array(local)
 
     def write(self, tensor: Any, values: Array) -> None:
+        if self._is_opaque(tensor):
+            with blocks.suspended():
+                subclasses.copy_into(tensor, as_tensor(values))
+            return
         with internals.unrecorded(), torch.no_grad():
             if tensor.is_meta:
                 raise UsageError("A meta tensor has no memory. Materialise or load it first.")
@@ -94,9 +106,10 @@ class TorchBackend(Backend):
             return layouts.spec_of(tensor)
 
     def devices(self) -> Sequence[str]:
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        count = torch.accelerator.device_count() if accelerator else 0
-        return ["cpu", *(f"{accelerator.type}:{index}" for index in range(count))]
+        if not torch.accelerator.is_available():
+            return ["cpu"]
+        kind, count = torch.accelerator.current_accelerator().type, torch.accelerator.device_count()
+        return ["cpu", *(f"{kind}:{index}" for index in range(count))]
 
     def default_device(self) -> str:
         context = internals.device_context()
@@ -120,6 +133,23 @@ class TorchBackend(Backend):
             storage = storages.storage_of(info.tensor)
             is_ours = storage is not None and storage.made_in and storage.holder
             return bool(storage and is_ours and len(storage.live_tensors(info.tensor)) == 1)
+
+    def _load_hooks(self, model: Any) -> Any:
+        from hyperinit.platforms.torch.load_hooks import TorchLoadHooks
+
+        return TorchLoadHooks(model)
+
+    def _is_opaque(self, tensor: Any) -> bool:
+        return subclasses.is_opaque(tensor)
+
+    def _check_load(self, info: TensorInfo, source: Any) -> None:
+        tensors.refuse_values_kept_elsewhere(info)
+        with blocks.suspended():
+            subclasses.check_load(info.tensor, source)
+
+    def _copy(self, tensor: Any, source: Any) -> None:
+        with blocks.suspended():
+            subclasses.copy_into(tensor, source)
 
     def _all_gather(self, data: bytes) -> list[bytes] | None:
         if not _has_process_group():

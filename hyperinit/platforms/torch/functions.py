@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hyperinit.platforms.torch import internals, storages
+from hyperinit.platforms.torch import initializers, internals, storages
 from hyperinit.platforms.torch.arrays import CPU, META
 from hyperinit.platforms.torch.calls import swapped
-from hyperinit.platforms.torch.initializers import skipped_recipe
 from hyperinit.platforms.torch.innermost import BLOCKS
 from hyperinit.platforms.torch.recording import TorchRecording
 from hyperinit.recording.conditions import is_guard
@@ -34,16 +33,24 @@ class Functions(TorchFunctionMode):
         # A `with torch.device(...)` leaves the stack of modes while it calls us.
         self.recording.call_context = (internals.device_context(sys._getframe(1)),)
         try:
-            if handler := _HANDLERS.get(func):
-                return handler(self.recording, func, *args, **kwargs)
-            return func(*args, **kwargs)
+            handler = _HANDLERS.get(func)
+            result = (
+                handler(self.recording, func, *args, **kwargs) if handler else func(*args, **kwargs)
+            )
+            if not initializers.ALL_ASK_FIRST and _is_a_write(func):
+                _record_initializer(self.recording)  # The last of its writes is replaced too.
+            return result
         except RuntimeError as error:
-            is_pure = not getattr(func, "__name__", "_").endswith("_") and "out" not in kwargs
-            if not (is_pure and "same device" in str(error)):
+            if _is_a_write(func) or "out" in kwargs or "same device" not in str(error):
                 raise
             return _on_stand_ins(self.recording, func, args, kwargs)
         finally:
             self.recording.call_context = None
+
+
+def _is_a_write(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
 def _on_stand_ins(recording: TorchRecording, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -92,14 +99,14 @@ def _use_memory(
 
 
 def _from_data(recording: TorchRecording, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Data that is sent to the meta device would be dropped, so it stays on the host."""
+    """Data that is sent to the meta device would be dropped, so it goes where that stands for."""
     template = args[0] if func is Tensor.new_tensor else None
     device = kwargs.get("device")
     if device is None:
         context = template if template is not None else internals.device_context()
         device = CPU if context is None else context.device
     if torch.device(device).type == "meta":
-        kwargs["device"] = CPU
+        kwargs["device"] = recording.reported_home
     if func in (torch.as_tensor, torch.asarray) and args and isinstance(args[0], Tensor):
         return _convert(recording, func, *args, **kwargs)
     try:
@@ -184,20 +191,28 @@ def _device(recording: TorchRecording, func: Any, tensor: Tensor, /) -> Any:
         storage = recording.pending(tensor)
         if storage and (storage.looks_real or is_guard("torch", torch.nn.Module)):
             return func(torch.empty(0, device=storage.home))
+        if storage:
+            recording.reported_home = storage.home
         return func(tensor)
 
 
 def _is_meta(recording: TorchRecording, func: Any, tensor: Tensor, /) -> Any:
+    recorded = _record_initializer(recording)
+    return _device(recording, func, tensor) if recorded is None else recorded
+
+
+def _record_initializer(recording: TorchRecording) -> bool | None:
+    """Give the running initialiser's tensor its recipe. False: that initialiser has to run."""
     with internals.unrecorded():
-        if skipped := skipped_recipe(tensor):
-            (recipe, own_generator), whole = skipped, recording.whole(tensor)
-            target = tensor if whole is None else whole
+        if running := initializers.running_recipe():
+            tensor, recipe, own_generator = running
+            target = tensor if (whole := recording.whole(tensor)) is None else whole
             if own_generator and not recording.is_parameter(target):
-                return False  # The initialiser runs, and its draws have that generator's values.
+                return False  # Its draws then have that generator's values.
             if recording.deferrable(target):
                 recording.write(target, recipe)
                 return True
-    return _device(recording, func, tensor)
+    return None
 
 
 def _deepcopy(recording: TorchRecording, func: Any, tensor: Tensor, memo: dict[int, Any], /) -> Any:

@@ -6,6 +6,7 @@ them by name.
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Collection
 from types import FunctionType
@@ -21,12 +22,16 @@ from hyperinit.platforms.torch.replay import one_thread
 from hyperinit.plugins import Draw, Normal, Recipe, Replay, Sampler, TruncatedNormal, Uniform
 
 _WITH_FANS = {"kaiming_uniform_", "kaiming_normal_", "xavier_uniform_", "xavier_normal_"}
-_SKIPPED_ON_META = {"_no_grad_trunc_normal_", "orthogonal_", "sparse_", "dirac_"}
 _INIT = vars(torch.nn.init)
+# Each of these is one recipe, whatever operators a version of PyTorch makes it of.
+_WHOLE = {internals.TRUNCATED_NORMAL, "orthogonal_", "sparse_", "dirac_"}
+# In newer versions they all start by asking whether the tensor is on the meta device.
+ALL_ASK_FIRST = all("is_meta" in inspect.unwrap(_INIT[n]).__code__.co_names for n in _WHOLE)
 
 
 class _Running(NamedTuple):
     function: Callable[..., Any]
+    tensor: torch.Tensor
     arguments: dict[str, Any]  # without the tensor
     generator: torch.Generator | None
 
@@ -41,7 +46,8 @@ def _running(names: Collection[str]) -> _Running | None:
             arguments = {name: values[name] for name in code.co_varnames[1 : code.co_argcount]}
             if "generator" in arguments:
                 arguments["generator"] = None
-            return _Running(FunctionType(code, _INIT), arguments, values.get("generator"))
+            tensor = values[code.co_varnames[0]]
+            return _Running(FunctionType(code, _INIT), tensor, arguments, values.get("generator"))
         if frame.f_back is None:
             break
         frame = frame.f_back
@@ -84,22 +90,23 @@ class _Listener:
 
 def is_being_skipped() -> bool:
     """Whether an initialiser is asking ``tensor.is_meta`` in order to do nothing."""
-    return _running(_SKIPPED_ON_META) is not None
+    return _running(_WHOLE) is not None
 
 
-def skipped_recipe(tensor: torch.Tensor) -> tuple[Recipe, bool] | None:
-    """The recipe of the initialiser that is asking ``tensor.is_meta`` in order to do nothing.
+def running_recipe() -> tuple[torch.Tensor, Recipe, bool] | None:
+    """The tensor and the recipe of the running initialiser, if that is recorded as a whole.
 
-    With it comes whether the initialiser was given a generator of the model's own.
+    With them comes whether the initialiser was given a generator of the model's own.
     """
-    running = _running(_SKIPPED_ON_META)
+    running = _running(_WHOLE)
     if running is None:
         return None
-    return _recipe(running, tensor), internals.is_own_generator(running.generator)
+    return running.tensor, _recipe(running), internals.is_own_generator(running.generator)
 
 
-def _recipe(running: _Running, tensor: torch.Tensor) -> Recipe:
-    (function, arguments, _), shape, dtype = running, tuple(tensor.shape), tensor.dtype
+def _recipe(running: _Running) -> Recipe:
+    function, tensor, arguments, _ = running
+    shape, dtype = tuple(tensor.shape), tensor.dtype
     name = function.__name__.rstrip("_")
     if "mean" in arguments:
         bounded = TruncatedNormal(*(float(arguments[key]) for key in ("mean", "std", "a", "b")))

@@ -21,9 +21,12 @@ without_torch_functions = torch._C.DisableTorchFunction
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_autocast = torch._C._DisableAutocast
 
+TO_COPY, UNSAFE_VIEW = torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_view.default
+
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 CONVERTER = "_apply"  # the method of Module through which to(), half() and to_empty() all go
 STATE_LOADER = "_load_from_state_dict"
+TRUNCATED_NORMAL = "_no_grad_trunc_normal_"  # in torch.nn.init
 TABLES = ("_parameters", "_buffers", "_modules")
 DCP_ALLOCATORS = ("dtensor_func", "tensor_func")  # They replace a state's meta tensors by new ones.
 PLAIN_CLASS = "_hyperinit_plain_class"  # on the class of a guarded tensor
@@ -175,13 +178,43 @@ def is_dtensor(tensor: object) -> bool:
     return isinstance(tensor, getattr(api, "DTensor", ()))
 
 
-def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+def local_wrapper(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's local tensor, which may be of a wrapper subclass. Any other as it is."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that has this rank's values: inside a DTensor, and a transparent wrapper."""
+    return unwrapped(local_wrapper(tensor))
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The one tensor inside a wrapper that is just like it, as for torchao's float8 all-gather."""
+    if not hasattr(tensor, "__tensor_flatten__") or is_dtensor(tensor):
+        return tensor
+    inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    alike = len(inner) == 1 and (inner[0].shape, inner[0].dtype) == (tensor.shape, tensor.dtype)
+    return inner[0] if alike else tensor
+
+
+def rewrapped(wrapper: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:
+    """``inner`` in a new wrapper like the given one, if that is one."""
+    if not is_wrapper(wrapper):
+        return inner
+    [name], context = wrapper.__tensor_flatten__()
+    return wrapper.__tensor_unflatten__({name: inner}, context, inner.shape, inner.stride())
+
+
+def wrapper_like(kind: type, like: torch.Tensor, device: torch.device) -> Any:
+    """A tensor of a wrapper subclass, with the shape, strides and dtype of another."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
 
 
 def become_dtensor(tensor: torch.Tensor, local: torch.Tensor) -> None:
     """Give a DTensor a new local tensor, of any dtype and on any device."""
-    spec = tensor._spec
+    spec, local = tensor._spec, rewrapped(tensor._local_tensor, local)
     if local.dtype != spec.tensor_meta.dtype:
         spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
     fresh = sys.modules["torch.distributed.tensor._api"].DTensor(local, spec, requires_grad=False)

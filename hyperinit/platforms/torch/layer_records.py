@@ -47,7 +47,7 @@ class LayerRecords:
 
     def hold(self, name: str, tensor: torch.Tensor) -> TorchRecord | None:
         """The record of what a name holds now. A DTensor keeps that of the tensor it replaced."""
-        record = self.records.get(name)
+        record, tensor = self.records.get(name), internals.unwrapped(tensor)
         if record and (record.whole is tensor or (record.mark and not tensor.is_meta)):
             return record
         if internals.is_dtensor(tensor) and tensor.is_meta:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from hyperinit.platforms.torch import internals, storages
-from hyperinit.platforms.torch.arrays import CPU
+from hyperinit.platforms.torch.arrays import CPU, with_index
 from hyperinit.platforms.torch.calls import Call, swapped
 from hyperinit.platforms.torch.innermost import BLOCKS
 from hyperinit.platforms.torch.recording import TorchRecording
@@ -72,10 +72,10 @@ class Recorder(internals.DispatchMode):
                 if self.recording.defers():
                     self.recording.other_generators.warn_if_used()
             return self.recording.follow(result)
+        if call.op.name == "is_pinned":  # Wrapper subclasses ask, and it needs no values.
+            return call.run()
         if not call.op.is_aten:  # A collective, say, which writes memory without declaring it.
-            return call.map(
-                lambda t: storages.lend(t, c) if (c := self.recording.pending(t)) else t
-            ).run()
+            return call.map(self._with_memory).run()
         if self._must_run(call):
             return self._run(call)
         try:
@@ -155,13 +155,23 @@ class Recorder(internals.DispatchMode):
         )
 
     def _home(self, call: Call) -> torch.device:
-        if call["device"] is not None and call["device"].type != "meta":
-            return call["device"]
-        homes = (
-            storage.home if (storage := self.recording.storage_of(t)) else t.device
-            for t in call.tensors
-        )
+        """Where plain construction would put the call's results."""
+        if (device := call["device"]) is not None and device.type != "meta":
+            return with_index(device)
+        if not call.tensors and device is not None:
+            return self.recording.reported_home
+        known = zip(call.tensors, map(self.recording.storage_of, call.tensors), strict=True)
+        homes = (storage.home if storage else tensor.device for tensor, storage in known)
         return next((home for home in homes if home.type != "cpu"), CPU)
+
+    def _with_memory(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Only the host's memory can be lent while its tensor stays deferred."""
+        if (storage := self.recording.pending(tensor)) is None:
+            return tensor
+        if storage.home == CPU:
+            return storages.lend(tensor, storage)
+        storages.make_real(storage, tensor)
+        return tensor
 
     def _run(self, call: Call) -> Any:
         """Compute the deferred arguments, and run the operator for real."""

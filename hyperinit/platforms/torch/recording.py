@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hyperinit.platforms.torch import guards, internals, layer_records, modules, records, storages
-from hyperinit.platforms.torch.arrays import META
+from hyperinit.platforms.torch.arrays import CPU, META
 from hyperinit.platforms.torch.calls import tensors_in
 from hyperinit.platforms.torch.host import HOST
 from hyperinit.platforms.torch.innermost import BLOCKS
@@ -26,6 +26,8 @@ class TorchRecording(Recording):
         self.call_context: tuple[Any] | None = None
         # The layers under construction, by id, whose block included buffers.
         self.with_buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # Where the last weight that reported the meta device would be. Code passes that device on.
+        self.reported_home = CPU
         self._sharded: list[tuple[torch.Tensor, records.TorchRecord]] = []
 
     def defers(self) -> bool:
@@ -66,9 +68,7 @@ class TorchRecording(Recording):
     def deferrable(self, tensor: torch.Tensor) -> bool:
         """Memory that NumPy shares cannot wait either."""
         storage = self.storage_of(tensor)
-        return storage is not None and (
-            storage.recipe is not None or tensor.untyped_storage().resizable()
-        )
+        return storage is not None and not (storage.recipe is None and storages.is_numpys(tensor))
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The plain, global tensor that a deferred DTensor was made from."""

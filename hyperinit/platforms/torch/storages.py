@@ -59,6 +59,11 @@ def has_storage(tensor: torch.Tensor) -> bool:
     return plain and not tensor.is_quantized and not tensor.is_nested
 
 
+def is_numpys(tensor: torch.Tensor) -> bool:
+    """Whether NumPy shares a real tensor's memory, which PyTorch then cannot resize."""
+    return bool(tensor.is_cpu and not tensor.untyped_storage().resizable())
+
+
 def storage_of(tensor: torch.Tensor) -> TorchStorage | None:
     try:
         return getattr(tensor.untyped_storage(), _ATTRIBUTE, None)
@@ -117,7 +122,8 @@ def storage_values(tensor: torch.Tensor, *, copy: bool) -> Values:
 
 def stand_in(tensor: torch.Tensor, storage: TorchStorage, device: torch.device) -> torch.Tensor:
     """The same view of the same recipe, on untouched memory of another device."""
-    view = view_like(tensor, torch.UntypedStorage(tensor.untyped_storage().nbytes(), device=device))
+    memory = torch.empty(tensor.untyped_storage().nbytes(), dtype=torch.uint8, device=device)
+    view = view_like(tensor, memory.untyped_storage())
     attach(view, storage)
     return view
 
@@ -209,8 +215,7 @@ def defer(tensor: torch.Tensor, *, alone: bool = False) -> TorchStorage:
     storage = (None if alone else storage_of(tensor)) or TorchStorage(None, home=tensor.device)
     if storage.recipe is None:
         storage.recipe = values = storage_values(tensor, copy=False)
-        is_numpys = not tensor.untyped_storage().resizable()
-        storage.lent = values.array if alone or is_numpys else None
+        storage.lent = values.array if alone or is_numpys(tensor) else None
     make_meta(storage, tensor)
     return storage
 

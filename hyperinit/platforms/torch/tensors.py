@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Collection, Iterator
 
@@ -12,13 +11,13 @@ from torch import nn
 from hyperinit.core.dtypes import Array
 from hyperinit.core.errors import warn
 from hyperinit.core.recipes.strided import Geometry
-from hyperinit.platforms.torch import guards, internals, records, storages
+from hyperinit.platforms.torch import fsdp, guards, internals, records, storages, subclasses
 from hyperinit.platforms.torch.arrays import META, as_array, torch_dtype
 from hyperinit.platforms.torch.host import HOST
 from hyperinit.platforms.torch.layer_records import close_records, open_records, records_of
 from hyperinit.platforms.torch.layouts import spec_of
 from hyperinit.platforms.torch.records import TorchRecord, recipe_of, record_of
-from hyperinit.plugins import Recipe, TensorInfo, UsageError
+from hyperinit.plugins import Recipe, TensorInfo, Unknown, UsageError
 from hyperinit.recording import ownership
 from hyperinit.recording.aliases import Alias, share_memory
 from hyperinit.recording.members import Member, walk
@@ -37,16 +36,9 @@ _LAYERS = {
 _PARTS = {"weight_v": "weight", "weight_orig": "weight"}  # under weight and spectral norm
 
 
-def reshard(model: nn.Module) -> None:
-    """After a forward pass without gradients, FSDP2 leaves gathered copies in the root."""
-    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    for module in model.modules() if sharded else ():
-        if sharded and isinstance(module, sharded):
-            module.reshard()
-
-
 def describe(model: nn.Module) -> Iterator[TensorInfo]:
-    members = walk(HOST, model)[1]
+    places, members = walk(HOST, model)
+    offloaded = {id(each) for place in places for each in fsdp.offloaded(place.layer)}
     registered = {id(member.tensor) for member in members if member.kind != "attribute"}
     _warn_of_optimizer_state(registered)
     for member in members:
@@ -55,7 +47,9 @@ def describe(model: nn.Module) -> Iterator[TensorInfo]:
         if is_loose and (id(tensor) in registered or not storages.storage_of(tensor)):
             continue
         if not (internals.is_dtensor(tensor) and tensor.device_mesh.get_coordinate() is None):
-            yield _info(member)
+            info = _info(member)
+            info._only_on = "cpu" if id(tensor) in offloaded else None
+            yield info
 
 
 def _warn_of_optimizer_state(parameters: Collection[int]) -> None:
@@ -91,8 +85,14 @@ def _info(member: Member) -> TensorInfo:
             untouched = open_records(module).is_untouched(leaf, tensor)
             info.recipe = record.recipe if untouched else None
             info._allocated = "untouched" if untouched else "written"
+    elif subclasses.is_opaque(tensor):
+        info.recipe = Unknown(tensor.shape, tensor.dtype, subclasses.no_recipe(tensor))
     elif not internals.is_offloaded(module):
         info.recipe = recipe_of(record.whole if record else tensor)
+    if not internals.is_dtensor(tensor):
+        storage = storages.storage_of(tensor) if tensor.is_meta else None
+        home = storage.home if storage else tensor.device
+        info._home = None if home.type in ("cpu", "meta") else str(home)
     if info.spec.mesh:
         info.rank = tensor.device_mesh.get_rank()
         info.device = info.device or tensor.device_mesh.device_type
@@ -101,7 +101,7 @@ def _info(member: Member) -> TensorInfo:
 
 
 def _record(member: Member) -> TorchRecord | None:
-    held, tensor = records_of(member.layer), member.tensor
+    held, tensor = records_of(member.layer), internals.unwrapped(member.tensor)
     if not tensor.is_meta:  # An interrupted call has filled it, and it may own a shared draw.
         return held.records.get(member.leaf) if held else None
     if held:
@@ -118,8 +118,18 @@ def _check_local_shape(info: TensorInfo, rank: int) -> None:
         )
 
 
+def refuse_values_kept_elsewhere(info: TensorInfo) -> None:
+    if info.tensor.is_meta and internals.is_offloaded(info.holder[0]):
+        raise UsageError("is offloaded by accelerate. Load the model before it is dispatched.")
+    if hasattr(info.tensor, "ds_tensor"):
+        raise UsageError(
+            "is partitioned by DeepSpeed's ZeRO-3, which keeps its values elsewhere. Load the "
+            "model before deepspeed.initialize and outside zero.Init, or use its own loader."
+        )
+
+
 def install(info: TensorInfo, values: torch.Tensor) -> None:
-    tensor = info.tensor
+    tensor = internals.unwrapped(info.tensor)
     if internals.is_dtensor(tensor):
         internals.become_dtensor(tensor, values)
         return
@@ -132,13 +142,20 @@ def install(info: TensorInfo, values: torch.Tensor) -> None:
     if record and tensor.is_meta:
         record.was_in = tensor.untyped_storage(), storages.geometry_of(tensor)
     internals.become(tensor, storages.with_strides(values, tensor))
+    _follow_inner(info.tensor, tensor)
     if isinstance(module, torch.jit.ScriptModule):  # It holds the tensor in C++, not its object.
         setattr(module, name, tensor)
 
 
+def _follow_inner(wrapper: torch.Tensor, inner: torch.Tensor) -> None:
+    """A transparent wrapper has a shape, dtype and device of its own."""
+    if wrapper is not inner:
+        internals.become(wrapper, internals.rewrapped(wrapper, inner))
+
+
 def set_recipe(info: TensorInfo, recipe: Recipe) -> None:
     """Give a deferred tensor, or a real buffer, another recipe and that one's dtype."""
-    (module, name, record), tensor = info.holder, info.tensor
+    (module, name, record), tensor = info.holder, internals.unwrapped(info.tensor)
     if record is None or not (record.mark or internals.is_dtensor(tensor)):
         record = open_records(module).hold(name, tensor)
     whole, dtype = record.whole, torch_dtype(recipe.dtype)
@@ -152,6 +169,7 @@ def set_recipe(info: TensorInfo, recipe: Recipe) -> None:
         records.give(whole, recipe).records.append(weakref.ref(record))
         record.version = internals.version_of(whole)
         guards.guard(whole)
+        _follow_inner(info.tensor, tensor)
     if internals.is_dtensor(tensor) and tensor.is_meta and tensor.dtype != dtype:
         local = torch.empty_like(internals.local_tensor(tensor), dtype=dtype)
         internals.become_dtensor(tensor, local)
@@ -177,6 +195,9 @@ def finish(model: nn.Module) -> None:
     for place in places:
         close_records(place.layer)
         ownership.release(HOST, place.layer)
+        fsdp.adopt_shards(place.layer)
+        if isinstance(place.layer, nn.RNNBase):
+            place.layer.flatten_parameters()  # It does nothing unless cuDNN runs the layer.
 
 
 class _Memory:

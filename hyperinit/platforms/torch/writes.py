@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -53,7 +54,9 @@ def portable_recipe(call: Call, result: torch.Tensor, read: Read) -> Recipe | No
         value = call[argument]
         if not isinstance(value, torch.Tensor):
             return _filled(result, value)
-        return cast(read(value), dtype).broadcast(shape)
+        recipe = read(value)
+        is_ours_to_cast = recipe.random or value.dtype == dtype or _saturates(dtype)
+        return cast(recipe, dtype).broadcast(shape) if is_ours_to_cast else None
     if name in ("cat", "stack"):
         return _joined(call, result, read)
     if name == "constant_pad_nd" and min(call["pad"], default=0) >= 0:
@@ -69,6 +72,14 @@ def portable_recipe(call: Call, result: torch.Tensor, read: Read) -> Recipe | No
     if dtype.is_floating_point and name in _DRAWING:
         return _drawn(call, result, read)
     return None
+
+
+@functools.cache
+def _saturates(dtype: torch.dtype) -> bool:
+    """Our cast to this float8 saturates. Up to PyTorch 2.10, its own gives NaN."""
+    return (
+        dtype != torch.float8_e4m3fn or not torch.tensor(1e3, device=CPU).to(dtype).float().isnan()
+    )
 
 
 def _filled(result: torch.Tensor, value: complex) -> Recipe:

@@ -73,6 +73,7 @@ def stand_in(monkeypatch):
         monkeypatch.setattr("hyperinit.plugins.Backend._threads", lambda self: threads)
         monkeypatch.setattr(accelerator, "_link_to", lambda device: link)
         monkeypatch.setattr(accelerator, "_WORTH_A_KERNEL", 1000)
+        monkeypatch.setattr(accelerator, "_WORTH_STARTING", 1000)
         monkeypatch.setattr(TorchBackend, "allocate", elsewhere(TorchBackend.allocate))
         monkeypatch.setattr(TorchBackend, "install", elsewhere(TorchBackend.install))
         return link

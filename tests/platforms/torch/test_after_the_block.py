@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
 from contextlib import nullcontext
 from functools import partial
@@ -282,17 +283,17 @@ def test_assigning_one_name_of_a_tie_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore:.*will be deprecated")
-def test_loading_into_a_deferred_state_dict_points_to_load(tmp_path):
+def test_loading_into_a_deferred_state_dict_points_to_load(tmp_path, monkeypatch):
     from torch.distributed import checkpoint
-    from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    checkpoint.save(filled(network()), checkpoint_id=tmp_path, no_dist=True)
-    model = network()
-    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    model, dist = network(), torch.distributed
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
     try:
-        checkpoint.load(model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+        checkpoint.save(filled(network()), checkpoint_id=tmp_path)
+        checkpoint.load(model.state_dict(), checkpoint_id=tmp_path)
     finally:
-        torch.distributed.destroy_process_group()
+        dist.destroy_process_group()
     with pytest.raises(HyperinitError, match=r"Use hyperinit\.load"):
         filled(model)
     load(model, tmp_path)

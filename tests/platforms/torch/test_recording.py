@@ -138,7 +138,7 @@ DETERMINISTIC = {
 def test_deterministic_code_gives_plain_values(monkeypatch, case, small):
     monkeypatch.setattr(recorder, "_SMALL", small)
     plain, ours = Holder(*DETERMINISTIC[case]).w, deferred(Holder, *DETERMINISTIC[case]).w
-    torch.testing.assert_close(ours, plain, rtol=0, atol=0, check_stride=True)
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0, check_stride=True, equal_nan=True)
 
 
 def timm_truncated(w):

@@ -97,6 +97,7 @@ def test_the_kernel_passes_the_first_use_check_and_fills_a_box_of_a_buffer(
 ):
     monkeypatch.setattr(accelerator._Link, "runs_triton", True)
     monkeypatch.setattr(accelerator, "_WORTH_A_KERNEL", 1)
+    monkeypatch.setattr(accelerator, "_WORTH_STARTING", 1)
     monkeypatch.setattr(accelerator, "_checked_kernel", accelerator._checked_kernel.__wrapped__)
     buffer = accelerator.AcceleratorBuffer((6, 8), as_dtype("float32"), torch.device("cpu"))
     buffer.tensor.zero_()

@@ -130,7 +130,7 @@ static PyObject *py_draw(PyObject *module, PyObject *args) {
     if (out.size) {
         COMPUTE(draw_all(&draw, out.walk))
     }
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *py_erfinv(PyObject *module, PyObject *args) {
@@ -141,7 +141,7 @@ static PyObject *py_erfinv(PyObject *module, PyObject *args) {
                           as_output, &out))
         return NULL;
     COMPUTE(variant->erfinv((float *)in.walk.to, in.size, table, (float *)out.walk.to))
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *py_convert(PyObject *module, PyObject *args) {
@@ -170,7 +170,7 @@ static PyObject *py_advise_huge_pages(PyObject *module, PyObject *object) {
     madvise((void *)(start - start % page), array.bytes + start % page, MADV_HUGEPAGE);
     Py_END_ALLOW_THREADS
 #endif
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *py_variants(PyObject *module, PyObject *unused) {

@@ -20,6 +20,11 @@ GPU = torch.device("cuda", max(torch.cuda.device_count() - 1, 0))
 KEY = derive_key(0, "weight", 0)
 
 
+@pytest.fixture(autouse=True)
+def eager_kernel(monkeypatch):
+    monkeypatch.setattr("hyperinit.platforms.torch.accelerator._WORTH_STARTING", 0)
+
+
 def bytes_of(tensor):
     return tensor.cpu().view(torch.uint8).numpy().tobytes()
 

@@ -1,0 +1,72 @@
+"""Runs an adapter's suite on each supported version of its framework, one environment at a time.
+
+Python and PyTorch's CPU builds come from conda-forge, through micromamba. The rest is from PyPI.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import tomllib
+
+ROOT = Path(__file__).parent.parent
+ROWS = tomllib.loads(Path(__file__).with_name("versions.toml").read_text())
+SHARED_TESTS = ["tests/conformance", "tests/programs", "tests/test_stored_seeds.py"]
+VERSION = "import sys, {0}; print(f'{{{0}.__version__}} | {{sys.version_info[0]}}.{{sys.version_info[1]}}')"
+
+
+def install(row, folder):
+    python = folder / "bin" / "python"
+    packages = [f"python={row['python']}", "pip", *row.get("conda", [])]
+    create = ["micromamba", "create", "-qy", "--override-channels", "-c", "conda-forge"]
+    subprocess.run([*create, "-p", folder, *packages], check=True)
+    pip = [python, "-m", "pip", "install", "-qq", "--no-compile", "--root-user-action=ignore"]
+    subprocess.run([*pip, ROOT, "--group", "matrix", *row.get("pip", [])], check=True, cwd=ROOT)
+    return python
+
+
+def run(name, python, pytest_arguments):
+    """Whether the suite passed, and a row for the table in docs/versions.md."""
+    backend = name.partition("-")[0]
+    tests = [f"tests/platforms/{backend}", *SHARED_TESTS, "-m", "backend"]
+    done = subprocess.run(
+        [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, *pytest_arguments],
+        env={**os.environ, "HYPERINIT_TEST_BACKENDS": backend},
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    if done.returncode:
+        print(done.stdout)
+    versions = subprocess.check_output([python, "-c", VERSION.format(backend)], text=True)
+    counts = done.stdout.splitlines()[-1].partition(" in ")[0].split(", ")
+    result = ", ".join(each for each in counts if not each.endswith(("ected", "ning", "nings")))
+    return not done.returncode, f"| {backend} | {versions.splitlines()[-1]} | {result} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to pytest.")
+    parser.add_argument(
+        "rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; default: all"
+    )
+    arguments, for_pytest = parser.parse_known_args()
+    if unknown := set(arguments.rows) - set(ROWS):
+        parser.error(f"unknown rows: {', '.join(unknown)}")
+    if not shutil.which("micromamba"):
+        parser.error("micromamba is not on the PATH")
+    print("| Framework | Version | Python | Tests |\n|---|---|---|---|", flush=True)
+    failed = []
+    for name in arguments.rows or [name for name in ROWS if not name.endswith("newest")]:
+        with tempfile.TemporaryDirectory(prefix=".venv-", dir=ROOT) as folder:
+            passed, line = run(name, install(ROWS[name], Path(folder, "env")), for_pytest)
+        print(line, flush=True)
+        failed += [] if passed else [name]
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""What FSDP2 needs before and after a fill. Its private names are here, as it is imported late."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+
+
+def _parameters(module: Any) -> list[Any]:
+    """FSDP2's own objects for the parameters that a module gathers."""
+    if not _is_sharded(module):
+        return []
+    state = module._get_fsdp_state()
+    has_several = hasattr(state, "_fsdp_param_groups")
+    groups = state._fsdp_param_groups if has_several else [state._fsdp_param_group]
+    return [each for group in groups if group for each in group.fsdp_params]
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass without gradients, FSDP2 leaves gathered copies in the root."""
+    for module in filter(_is_sharded, model.modules()):
+        module.reshard()
+
+
+def offloaded(module: nn.Module) -> list[torch.Tensor]:
+    """The shards that must be on the CPU, whatever their mesh."""
+    return [each.sharded_param for each in _parameters(module) if each.offload_to_cpu]
+
+
+def adopt_shards(module: nn.Module) -> None:
+    """FSDP2 copies short shards into padded memory. Left to the first step, that would strand a
+    ``state_dict`` which was taken before it.
+    """
+    with torch.no_grad():
+        for parameter in _parameters(module):
+            parameter.reset_sharded_param()
