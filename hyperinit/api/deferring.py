@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from hyperinit.core.errors import UsageTypeError, warn
 from hyperinit.plugins import choice
+from hyperinit.plugins.library_patches import library_patches
 from hyperinit.plugins.registry import KnownBackend
 from hyperinit.recording import nesting
 
@@ -26,6 +27,8 @@ class _Block(AbstractContextManager[None], ContextDecorator):
         def open_contexts(stack: ExitStack) -> None:
             if name == "meta" and choice.is_implicit(self._device, self._backend):
                 stack.callback(_warn_if_imported, choice.not_imported())
+            if name == "meta":
+                stack.enter_context(library_patches())
             for adapter in adapters:
                 stack.enter_context(adapter.init_on_device(name, self._include_buffers))
 
