@@ -30,6 +30,9 @@ def __getattr__(name: str) -> Any:
 
 
 def _load() -> Backend:
+    from hyperinit.platforms.paddle import versions
+
+    versions.check()
     from hyperinit.platforms.paddle.backend import PaddleBackend
 
     return PaddleBackend()

@@ -12,6 +12,7 @@ import paddle
 
 from hyperinit import TensorSpec
 from hyperinit.core.dtypes import Array, DType
+from hyperinit.core.errors import warn
 from hyperinit.core.filling.memory import environment_at_start, thread_count
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.platforms.paddle import (
@@ -122,6 +123,14 @@ class PaddleBackend(Backend):
     def _layers(self, model: Any) -> Iterable[tuple[str, Any]]:
         places = members.places(THIS_STAGE, members.Place(model))
         return [(place.prefix, place.layer) for place in places]
+
+    def _load_hooks(self, model: Any) -> None:
+        """Paddle has none. Its wrappers and libraries override the loader only for names."""
+        if not getattr(type(model).set_state_dict, "__module__", "paddle").startswith("paddle"):
+            warn(
+                f"{type(model).__name__} has a set_state_dict of its own, which load does not "
+                "call. If it converts the state, load a dictionary that is converted alike."
+            )
 
     def _set_recipe(self, info: TensorInfo, recipe: Recipe) -> None:
         with outside_blocks():

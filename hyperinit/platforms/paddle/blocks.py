@@ -26,8 +26,9 @@ _HANDLED: list[tuple[Any, str, Function]] = [
     (internals.Initializer, "__call__", constructors.initialize_now),
     (paddle.Tensor, "__init__", constructors.new_tensor),
     (paddle.Tensor, "__deepcopy__", constructors.deep_copy),
+    (paddle.Tensor, internals.MEMORY_METHOD, constructors.has_memory),
     (paddle.Tensor, internals.LOCAL_METHOD, constructors.local_part),
-    (internals.Parameter, "__init_by_shape__", constructors.new_parameter),
+    (internals.Parameter, internals.INIT_BY_SHAPE, constructors.new_parameter),
     (internals.Parameter, "__init_by_tensor__", constructors.new_parameter_from),
     (internals.Parameter, "__deepcopy__", constructors.deep_copy),
     (internals.Parameter, internals.COPY_METHOD, constructors.copy_to),
@@ -75,38 +76,52 @@ class _Recording(Recording):
         super().settle(storage)
 
 
+def replacements() -> list[tuple[Any, str, Any]]:
+    """What stands in Paddle's classes and modules while a block is open, beside the operators."""
+    tensor = paddle.Tensor
+    data, place = tensor.data, _in_block(tensor.place.__get__, constructors.get_place)
+    properties = {
+        "data": property(_recorded("data", data.__get__), _recorded("set_data", data.__set__)),
+        "place": property(place),
+        "strides": property(_recorded("strides", tensor.strides.__get__)),
+        "offset": property(_recorded("offset", tensor.offset.__get__)),
+    }
+    found = [(tensor, name, value) for name, value in properties.items()]
+    for name in internals.TENSOR_METHODS:
+        if hasattr(tensor, name) or name not in internals.OPTIONAL:
+            found.append((tensor, name, _recorded(name, getattr(tensor, name))))
+    return found
+
+
 @contextmanager
 def _patches() -> Iterator[None]:
-    tensor = paddle.Tensor
-    data, place = vars(tensor)["data"], vars(tensor)["place"]
     with ExitStack() as stack:
         stack.enter_context(_operators_recorded())
-        for name in internals.TENSOR_METHODS:
-            stack.enter_context(patched(tensor, name, _recorded(name, getattr(tensor, name))))
-        accessors = _recorded("data", data.__get__), _recorded("set_data", data.__set__)
-        stack.enter_context(patched(tensor, "data", property(*accessors)))
-        for name in ("strides", "offset"):
-            getter = _recorded(name, vars(tensor)[name].__get__)
-            stack.enter_context(patched(tensor, name, property(getter)))
-        getter = _in_block(place.__get__, constructors.get_place)
-        stack.enter_context(patched(tensor, "place", property(getter)))
+        for owner, name, replacement in replacements():
+            stack.enter_context(patched(owner, name, replacement))
         for kind in internals.SETTINGS:
             name = "__call__" if "__call__" in vars(kind) else "forward"
             stack.enter_context(
                 _around(kind, name, functools.partial(constructors.initialize, kind))
             )
         for owner, name, handler in _HANDLED:
-            stack.enter_context(_around(owner, name, handler))
+            if hasattr(owner, name) or name not in internals.OPTIONAL:
+                stack.enter_context(_around(owner, name, handler))
         yield
 
 
 def _in_block(original: Function, handler: Function) -> Function:
     """``handler(block, original, ...)`` for a thread in a block, and else ``original``."""
 
+    def paddles(*args: Any, **kwargs: Any) -> Any:
+        # Paddle 3.1's C++ takes an empty dictionary for keyword arguments.
+        return original(*args, **kwargs) if kwargs else original(*args)
+
     def replacement(*args: Any, **kwargs: Any) -> Any:
         block = BLOCKS.current
-        return handler(block, original, *args, **kwargs) if block else original(*args, **kwargs)
+        return handler(block, paddles, *args, **kwargs) if block else paddles(*args, **kwargs)
 
+    paddles.__name__ = original.__name__
     return functools.update_wrapper(replacement, original)
 
 

@@ -26,6 +26,7 @@ from hyperinit.platforms.paddle.records import outside_blocks
 from hyperinit.platforms.paddle.replay import tensors_in
 from hyperinit.plugins import RecipeError, Unwritten
 from hyperinit.recording.blocks import Block
+from hyperinit.recording.conditions import is_guard
 
 Function = Callable[..., Any]
 
@@ -34,6 +35,13 @@ def get_place(block: Block, original: Function, /, tensor: Any) -> Any:
     """Code asks a tensor for its place to put others there."""
     record = records.record_of(tensor)
     return internals.as_place(records.place_of(record.storage)) if record else original(tensor)
+
+
+def has_memory(block: Block, original: Function, /, tensor: Any) -> bool:
+    """A constructor must not skip the writes that it takes for wasted, so it is told yes."""
+    if original(tensor):
+        return True
+    return internals.init_function(tensor) is not None and is_guard("paddle", paddle.nn.Layer)
 
 
 def initialize(

@@ -68,6 +68,12 @@ def _cast(tensor: Any, dtype: Any) -> Any:
     return guard_tensor(records.deferred(records.Storage(recipe, derived=True)))
 
 
+def _to(tensor: Any, device: Any = None, dtype: Any = None, *_: Any, **__: Any) -> Any:
+    if device is not None:
+        _refuse_move(tensor)
+    return tensor if dtype in (None, tensor.dtype) else _cast(tensor, dtype)
+
+
 def _detach(tensor: Any) -> Any:
     record, alias = _record(tensor), paddle.Tensor.detach(tensor)
     records.attach(alias, record.storage, record.view)
@@ -130,11 +136,13 @@ _TENSOR_GUARDS: dict[str, Callable[..., Any]] = {
     "__deepcopy__": deep_copy,
     "cast": _cast,
     "astype": _cast,
+    internals.TO_METHOD: _to,
     "detach": _detach,
     "data_ptr": address_of,
     "contiguous": _refuse_read,  # `DataParallel` asks for it, to broadcast the weights.
     "numpy": _refuse_read,
     "item": _refuse_read,
+    "__reduce_ex__": _refuse_read,
     internals.COPY_METHOD: _refuse_move,
     internals.LOCAL_METHOD: refuse_local_part,
     internals.MEMORY_METHOD: _lacks_memory,
@@ -154,7 +162,27 @@ def _guarded(name: str, bound: tuple[weakref.ref[Any], Record], *args: Any, **kw
 _UNBOUND_GUARDS = {name: partial(_guarded, name) for name in _TENSOR_GUARDS}
 
 
+class DeferredParameter(internals.Parameter):  # type: ignore[misc,valid-type]
+    """Unlike a method, ``data`` cannot be guarded on the object itself."""
+
+    @property
+    def data(self) -> Any:
+        alias = super().data
+        record = None if BLOCKS.current or internals.has_memory(self) else records.record_of(self)
+        if record:
+            records.attach(alias, record.storage, record.view)
+        return guard_tensor(alias) if record else alias
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        internals.Parameter.data.__set__(self, value)
+        if not BLOCKS.current and (source := records.record_of(value)):
+            records.attach(self, source.storage, source.view)
+
+
 def guard_tensor(tensor: Any) -> Any:
+    if type(tensor) is internals.Parameter:
+        tensor.__class__ = DeferredParameter
     # The reference is weak because the garbage collector cannot see a tensor's attributes.
     bound = weakref.ref(tensor), _record(tensor)
     vars(tensor).update({name: MethodType(f, bound) for name, f in _UNBOUND_GUARDS.items()})
@@ -164,6 +192,8 @@ def guard_tensor(tensor: Any) -> Any:
 def release_tensor(tensor: Any) -> None:
     """Make a tensor an ordinary one."""
     internals.set_init_function(tensor, None)
+    if type(tensor) is DeferredParameter:
+        tensor.__class__ = internals.Parameter
     for name in _TENSOR_GUARDS:
         vars(tensor).pop(name, None)
 

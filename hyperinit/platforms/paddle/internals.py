@@ -75,8 +75,12 @@ TENSOR_METHODS = (
     # These are written in Python, and check for storage or write to it by other means.
     *("set_value", "__bool__", "__float__", "__int__", "__index__", "__complex__", "__dlpack__"),
 )
+# What we patch only if it is there, since older versions lack it.
+OPTIONAL = {"__init_by_tensor__", "_new_shared_tensor", "stride", "_safe_save"}
+INIT_BY_SHAPE = "__init_by_shape__" if hasattr(Parameter, "__init_by_shape__") else "__init__"
 CAST_METHOD = "_transform"  # of a layer: `Layer.to` and `amp.decorate` call it for each tensor
 COPY_METHOD = "_copy_to"  # of a tensor: every move to a device goes through it
+TO_METHOD = "_to"  # of a tensor: what `to` calls once it has sorted its arguments
 LOCAL_METHOD = "_local_value"  # of a distributed tensor: its part on this rank
 MEMORY_METHOD = "_is_initialized"  # of a tensor: whether it has memory
 TABLES = ("_parameters", "_buffers", "_sub_layers")  # of a layer
@@ -115,6 +119,9 @@ def without_memory(shape: Any, dtype: Any) -> Any:
 def replace_data(tensor: Any, source: Any) -> None:
     """Give a tensor the memory, shape, dtype and layout of another. All else about it stays."""
     tensor._set_impl(source)
+
+
+data_of = paddle.Tensor.data.__get__  # as it is without our patches
 
 
 def is_same_data(tensor: Any, data: Any) -> bool:
@@ -186,6 +193,10 @@ def lazy_initializer(function: Any) -> Any:
     """The initialiser behind an init function that `LazyGuard` set, or ``None``."""
     owner = getattr(getattr(function, "func", None), "__self__", None)
     return owner if isinstance(owner, Initializer) else None
+
+
+def is_autocasting() -> bool:
+    return bool(framework._dygraph_tracer()._amp_level != core.AmpLevel.O0)
 
 
 def has_own_seed(init: Any) -> bool:

@@ -58,7 +58,6 @@ class Record(records.ViewRecord):
             )
 
 
-_records: weakref.WeakSet[Record] = weakref.WeakSet()
 # By id, the real tensors that were made in a block. Only their views are all known.
 _real: dict[int, tuple[weakref.ref[Any], Storage]] = {}
 
@@ -74,26 +73,17 @@ def record_of(tensor: Any) -> Record | None:
     if record is not function:  # `shard_tensor` made it of a deferred tensor.
         return attach_copy(tensor, record)
     shown, dtype = record.view or record.whole, as_dtype(tensor.dtype)
-    if not internals.is_same_data(tensor, record.data):
-        _follow_new_data(tensor, record)
-    elif dtype != shown.dtype:
+    if dtype != shown.dtype:
         attach(tensor, cast(record.recipe, dtype))
-    elif tuple(tensor.shape) != shown.shape:  # `shard_tensor` shrank it to the shard's shape.
+    elif not internals.is_same_data(tensor, record.data):
         attach(tensor, record.storage, record.view)
-    return record
-
-
-def _follow_new_data(tensor: Any, record: Record) -> None:
-    sources = [each for each in _records if internals.is_same_data(tensor, each.data)]
-    if sources:
-        attach(tensor, sources[0].storage, sources[0].view)
-        return
-    if as_dtype(tensor.dtype) == record.recipe.dtype:  # Otherwise it was given its own cast.
         warn(
             f"The data of the deferred tensor {tensor.name!r} was assigned to outside a block, "
             "which had no effect. Do that inside `with init_empty_weights():`."
         )
-    attach(tensor, cast(record.recipe, as_dtype(tensor.dtype)))
+    elif tuple(tensor.shape) != shown.shape:  # `shard_tensor` shrank it to the shard's shape.
+        attach(tensor, record.storage, record.view)
+    return record
 
 
 def storage_of(tensor: Any) -> Storage | None:
@@ -109,7 +99,7 @@ def attach(tensor: Any, storage: Storage | Recipe, view: View | None = None) -> 
     if isinstance(record, Record):
         _inherit(storage, record.storage)
     else:
-        _records.add(record := Record(storage))
+        record = Record(storage)
         internals.set_init_function(tensor, record)
     record.storage = storage
     record.view = None if view is None or view.is_all_of(record.whole) else view
@@ -119,7 +109,7 @@ def attach(tensor: Any, storage: Storage | Recipe, view: View | None = None) -> 
         if internals.has_memory(tensor) or not unchanged:
             blank = internals.without_memory(shown.shape, arrays.paddle_dtype(shown.dtype))
             internals.replace_data(tensor, laid_out_like(tensor, blank))
-        record.data = tensor.data
+        record.data = internals.data_of(tensor)
     storage.tensors.append(weakref.ref(tensor))
     if RECORDINGS.current:
         RECORDINGS.current.note_storage(storage, new=new)

@@ -91,7 +91,7 @@ def tensors_in(value: Any) -> list[Any]:
 def replaying(seed: int | None = None) -> Iterator[None]:
     """Run Paddle plainly, wherever the caller is. Its generator stays as it was."""
     generator = nullcontext() if seed is None else internals.seeded(seed)
-    precision = paddle.amp.auto_cast(False) if paddle.is_autocast_enabled() else nullcontext()
+    precision = paddle.amp.auto_cast(False) if internals.is_autocasting() else nullcontext()
     with outside_blocks(), paddle.no_grad(), precision, generator:
         yield
 

@@ -1,10 +1,13 @@
 """Short ways to build and look at Paddle's models."""
 
 import numpy as np
+import paddle
 from paddle import nn
 
 import hyperinit
 from hyperinit.plugins import choice
+
+VERSION = tuple(map(int, paddle.__version__.split(".")[:2]))
 
 
 def holding(**members):

@@ -1,7 +1,6 @@
 """Loading, sharding, second blocks and saving, where tensors are tied or share their memory."""
 
 import copy
-import gc
 import warnings
 
 import numpy as np
@@ -70,6 +69,7 @@ def test_parameters_on_one_memory_stay_equal_in_training():
     np.testing.assert_array_equal(values(model.b.weight), values(built(pair).a.weight) - 1)
 
 
+@pytest.mark.filterwarnings("ignore:.*computed or copied from")
 def test_loaded_values_part_parameters_on_one_memory_with_a_warning():
     model = deferred(on_one_memory)
     with pytest.warns(HyperinitWarning, match="no longer share"):
@@ -185,12 +185,11 @@ def test_assigning_a_cast_to_data_outside_a_block_keeps_the_recipe():
     assert_same_weights(hyperinit.materialize(layer, seed=0), built(linear, dtype="float64"))
 
 
-def test_assigning_data_of_unknown_origin_draws_a_warning():
-    layer = deferred(linear)
-    layer.weight.data = deferred(linear).weight.data
-    gc.collect()
+def test_assigning_a_buffers_data_outside_a_block_draws_a_warning():
+    model = deferred(lambda: holding(a=paddle.randn([2]), b=paddle.randn([2])))
+    model.b.data = model.a.data
     with pytest.warns(HyperinitWarning, match="had no effect"):
-        hyperinit.materialize(layer, seed=0)
+        hyperinit.materialize(model, seed=0)
 
 
 def test_a_distributed_checkpoint_does_not_leave_deferred_tensors_out(tmp_path):

@@ -136,7 +136,7 @@ def test_a_block_records_writes_to_a_model_from_lazy_guard():
 
 
 def test_a_parameter_with_no_initialiser_is_named():
-    model = holding(bare=nn.Parameter([2, 2], "float32"))
+    model = holding(bare=paddle.base.framework.EagerParamBase([2, 2], "float32"))
     with pytest.raises(HyperinitError, match="'bare' has neither values nor an initialiser"):
         hyperinit.materialize(model)
 
@@ -145,6 +145,7 @@ CASTS = {
     "to": lambda model: model.to(dtype="float16"),
     "in a wrapper": lambda model: nn.Sequential(model).to(dtype="float16"),
     "in a block": lambda model: deferred(lambda: model.to(dtype=paddle.float16)),
+    "data": lambda model: [setattr(p, "data", p.data.to("float16")) for p in model.parameters()],
     "twice": lambda model: model.to(dtype="float64").to(dtype="float16"),
 }
 
@@ -195,6 +196,8 @@ MISUSES = {
     "array": lambda model, _: np.asarray(model.weight),
     "detached": lambda model, _: np.asarray(model.weight.detach()),
     "chained": lambda model, _: model.weight.detach().cast("float64").numpy(),
+    "data": lambda model, _: model.weight.data.item(0),
+    "move data": lambda model, _: model.weight.data.to("cpu"),
     "tolist": lambda model, _: model.weight.tolist(),
     "item": lambda model, _: model.weight.item(0),
     "pickle": lambda model, _: pickle.dumps(model.state_dict()),
@@ -230,6 +233,17 @@ def test_nothing_of_ours_stays_on_a_materialised_model(include_buffers):
 
     model = hyperinit.materialize(deferred(build, include_buffers), seed=0)
     assert traces(model) == traces(build())
+
+
+def test_a_constructor_that_tests_for_memory_still_writes():
+    class Careful(nn.Linear):
+        def __init__(self):
+            super().__init__(2, 2)
+            assert not self.weight._is_initialized()
+            if self.weight._is_initialized():
+                self.weight.data.fill_(3)
+
+    assert built(Careful).weight.tolist() == [[3, 3], [3, 3]]
 
 
 def test_a_deferred_model_is_freed():
@@ -288,7 +302,8 @@ def test_another_thread_computes_and_draws_as_usual():
 def test_every_patch_is_removed():
     def state():
         owners = [paddle._C_ops, paddle._legacy_C_ops, paddle.tensor.math, paddle.Tensor]
-        owners += [nn.Parameter, nn.Layer, nn.Embedding, *nn.LSTM.__mro__]
+        owners += [paddle.base.framework.EagerParamBase, paddle.distributed.stream, nn.Layer]
+        owners += [nn.Embedding, *nn.LSTM.__mro__]
         owners += [*nn.initializer.Normal.__mro__, nn.initializer.Orthogonal]
         return [{name: id(value) for name, value in vars(each).items()} for each in owners]
 
@@ -298,9 +313,11 @@ def test_every_patch_is_removed():
     assert state() == before
 
 
-@pytest.mark.parametrize(
-    "device", [paddle.CPUPlace(), paddle.device("cpu"), paddle.ones([1]).place]
-)
+DEVICES = [paddle.CPUPlace(), paddle.ones([1]).place]
+DEVICES += [paddle.device("cpu")] if callable(paddle.device) else []  # from Paddle 3.3
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_real_block_takes_paddles_device_objects_and_gives_plain_values(device):
     paddle.seed(3)
     plain = network()

@@ -8,15 +8,32 @@ import paddle.distributed as dist
 import pytest
 from paddle import nn
 
-from hyperinit.platforms.paddle import formulas, internals, operators, replay
+from hyperinit import HyperinitError
+from hyperinit.platforms.paddle import formulas, hyperinit_backends, internals, operators, replay
+from tests.platforms.paddle.models import VERSION
 
 
 def test_every_operation_that_we_name_exists():
     named = {*formulas.FORMULAS, *replay._RESHAPING, *operators._RANDOM, *operators._NEEDS_VALUES}
     named |= {*operators._WRITTEN, *operators._REBINDING, *operators._NEEDS_LAYOUT_ONLY}
     known = {name for _, _, name in internals.operator_bindings()} | set(internals.TENSOR_METHODS)
-    assert named - known == {"set_data", "strides", "offset"}  # These are properties.
-    assert [name for name in internals.TENSOR_METHODS if not hasattr(paddle.Tensor, name)] == []
+    known |= {"set_data", "strides", "offset"}  # These are properties.
+    lacking = {name for name in internals.TENSOR_METHODS if not hasattr(paddle.Tensor, name)}
+    newer = {"random", "random_", "dropout_", *internals.OPTIONAL} if VERSION < (3, 3) else set()
+    assert (named - known) | lacking <= newer
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "message"),
+    [
+        (paddle, "__version__", "3.0.0", "3.0.0 is too old"),
+        (paddle._C_ops, "gaussian", None, "lacks 'paddle._C_ops.gaussian'"),
+    ],
+)
+def test_a_version_that_cannot_work_is_refused(owner, name, value, message, monkeypatch):
+    monkeypatch.setattr(owner, name, value) if value else monkeypatch.delattr(owner, name)
+    with pytest.raises(HyperinitError, match=rf"{message}.*works with Paddle 3\.1 to 3\.3"):
+        hyperinit_backends()[0].load()
 
 
 def test_no_operator_that_sounds_random_is_unaccounted_for():

@@ -32,7 +32,8 @@ def random_view(rng, tensor, array):
     ]
     indices = [slice(start, stop, rng.randint(1, 3)), *([start] if array.ndim > 1 else [])]
     ways += [lambda i=i: (tensor[(*before, i)], array[(*before, i)]) for i in indices]
-    if tensor.offset == 0:  # Paddle's own `narrow` forgets the offset of a view.
+    # Paddle's own `narrow`, which is new in 3.2, forgets the offset of a view.
+    if hasattr(tensor, "narrow") and tensor.offset == 0:
         part = array[(*before, slice(start, stop))]
         ways += [lambda: (tensor.narrow(dim, start, stop - start), part)] * 2
     if array.ndim > 1:
