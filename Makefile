@@ -5,6 +5,7 @@
 #   make test BACKEND=paddle    one of them: none, torch, paddle, mindspore or all
 #   make lint                   ruff, mypy and import-linter
 #   make zoo                    compare with plain construction, over many published architectures
+#   make matrix                 each adapter's suite on each supported version; needs micromamba
 #   make bench                  the benchmarks
 #   make compare ARGS="A B"     the weights that two commits give for fresh random programs
 #
@@ -25,7 +26,7 @@ ifneq ($(filter-out $(BACKENDS),$(BACKEND)),)
 $(error BACKEND must be one of: $(BACKENDS))
 endif
 
-.PHONY: help demo test lint zoo compare bench clean $(BACKENDS:%=test-%)
+.PHONY: matrix help demo test lint zoo compare bench clean $(BACKENDS:%=test-%)
 
 help:
 	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
@@ -38,6 +39,9 @@ zoo: .venv-all/ready
 
 compare: .venv-all/ready
 	.venv-all/bin/python -m tests.programs.compare $(ARGS)
+
+matrix: .venv-none/ready
+	.venv-none/bin/python .ci/matrix.py $(ARGS)
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)

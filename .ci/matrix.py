@@ -16,16 +16,19 @@ import tomllib
 ROOT = Path(__file__).parent.parent
 ROWS = tomllib.loads(Path(__file__).with_name("versions.toml").read_text())
 SHARED_TESTS = ["tests/conformance", "tests/programs", "tests/test_stored_seeds.py"]
-VERSION = "import sys, {0}; print(f'{{{0}.__version__}} | {{sys.version_info[0]}}.{{sys.version_info[1]}}')"
+# What the adapters' own tests import, beside the group "matrix" of pyproject.toml.
+LIBRARIES = {"torch": ["accelerate", "peft", "transformers>=5.20"]}
 
 
-def install(row, folder):
+def install(name, folder):
+    row, libraries = ROWS[name], LIBRARIES.get(name.partition("-")[0], [])
     python = folder / "bin" / "python"
     packages = [f"python={row['python']}", "pip", *row.get("conda", [])]
     create = ["micromamba", "create", "-qy", "--override-channels", "-c", "conda-forge"]
     subprocess.run([*create, "-p", folder, *packages], check=True)
     pip = [python, "-m", "pip", "install", "-qq", "--no-compile", "--root-user-action=ignore"]
-    subprocess.run([*pip, ROOT, "--group", "matrix", *row.get("pip", [])], check=True, cwd=ROOT)
+    wanted = [ROOT, "--group", "matrix", *row.get("pip", []), *libraries]
+    subprocess.run([*pip, *wanted], check=True, cwd=ROOT)
     return python
 
 
@@ -42,10 +45,11 @@ def run(name, python, pytest_arguments):
     )
     if done.returncode:
         print(done.stdout)
-    versions = subprocess.check_output([python, "-c", VERSION.format(backend)], text=True)
+    asking = [python, "-c", f"import {backend}; print({backend}.__version__)"]
+    version = subprocess.check_output(asking, text=True).split()[-1]
     counts = done.stdout.splitlines()[-1].partition(" in ")[0].split(", ")
     result = ", ".join(each for each in counts if not each.endswith(("ected", "ning", "nings")))
-    return not done.returncode, f"| {backend} | {versions.splitlines()[-1]} | {result} |"
+    return not done.returncode, f"| {backend} | {version} | {ROWS[name]['python']} | {result} |"
 
 
 def main():
@@ -62,7 +66,7 @@ def main():
     failed = []
     for name in arguments.rows or [name for name in ROWS if not name.endswith("newest")]:
         with tempfile.TemporaryDirectory(prefix=".venv-", dir=ROOT) as folder:
-            passed, line = run(name, install(ROWS[name], Path(folder, "env")), for_pytest)
+            passed, line = run(name, install(name, Path(folder, "env")), for_pytest)
         print(line, flush=True)
         failed += [] if passed else [name]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

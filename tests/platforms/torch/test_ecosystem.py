@@ -1,5 +1,7 @@
 """Wrappers do not change weights, and other libraries work on what we deferred."""
 
+import hashlib
+
 import accelerate
 import pytest
 import torch
@@ -14,6 +16,11 @@ from tests.platforms.torch.llama_ranks import TOKENS, llama
 @pytest.fixture(scope="module")
 def reference():
     return materialize(llama(), seed=0)
+
+
+def test_a_llama_has_the_released_bits_on_every_version(reference):
+    weights = b"".join(each.detach().numpy().tobytes() for each in reference.parameters())
+    assert hashlib.sha256(weights).hexdigest()[:32] == "290e6ae01b8b1a8430e9c507ac0f1dac"
 
 
 def with_layers_wrapped(wrap):
