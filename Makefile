@@ -1,8 +1,8 @@
 # Every target sets up what it needs, in virtual environments named .venv-*.
 #
 #   make demo                   the main job, on two real processes
-#   make test                   the checks, and the tests in all five environments
-#   make test BACKEND=paddle    one of them: none, torch, paddle, mindspore or all
+#   make test                   the checks, and the tests in every environment
+#   make test BACKEND=paddle    one of them: none, torch, paddle, mindspore, all or flax
 #   make lint                   ruff, mypy and import-linter
 #   make zoo                    compare with plain construction, over many published architectures
 #   make matrix                 each adapter's suite on each supported version; needs micromamba
@@ -14,7 +14,7 @@
 PYTHON ?= python3
 JOBS ?= 2
 FRAMEWORKS := torch mindspore paddle
-BACKENDS := torch none mindspore paddle all devices
+BACKENDS := torch none mindspore paddle all devices flax
 
 # Python compiles the few modules that are imported, so pip need not compile them all.
 INSTALL := -m pip install -qq --no-compile --disable-pip-version-check
@@ -74,6 +74,9 @@ test-devices: .venv-torch/ready
 test-all: .venv-all/ready
 	HYPERINIT_TEST_BACKENDS=torch,mindspore,paddle,keras .venv-all/bin/python -m pytest -q -m together $(ARGS)
 
+test-flax: .venv-flax/ready
+	HYPERINIT_TEST_BACKENDS=torch,flax .venv-flax/bin/python -m pytest -q examples/hyperinit-flax $(ARGS)
+
 clean:
 	rm -rf .venv-* build dist wheelhouse
 
@@ -104,6 +107,11 @@ endef
 .venv-all/ready: $(FRAMEWORKS:%=.venv-%/ready) examples/hyperinit-keras/pyproject.toml
 	$(call extend,all,$(FRAMEWORKS) none)
 	.venv-all/bin/python $(INSTALL) --editable examples/hyperinit-keras
+	@touch $@
+
+.venv-flax/ready: .venv-torch/ready examples/hyperinit-flax/pyproject.toml
+	$(call extend,flax,torch none)
+	.venv-flax/bin/python $(INSTALL) --editable examples/hyperinit-flax
 	@touch $@
 
 .venv-bench/ready: $(FRAMEWORKS:%=.venv-%/ready)

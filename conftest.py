@@ -20,9 +20,10 @@ MODULES = {
     "torch": "torch",
     "paddle": "paddle",
     "keras": "hyperinit_keras",
+    "flax": "hyperinit_flax",
 }
 FOLDERS = {ROOT / "tests" / "platforms" / name: name for name in MODULES}
-FOLDERS[ROOT / "examples" / "hyperinit-keras" / "tests"] = "keras"
+FOLDERS |= {ROOT / "examples" / f"hyperinit-{name}" / "tests": name for name in ("keras", "flax")}
 DEVICE_TESTS = ROOT / "tests" / "devices"
 FOLDERS[DEVICE_TESTS] = "torch"
 

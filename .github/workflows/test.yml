@@ -28,7 +28,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        backend: [none, torch, paddle, mindspore, all]
+        backend: [none, torch, paddle, mindspore, all, flax]
         python: ["3.11"]
         include:
           - { backend: none, python: "3.10" }
