@@ -1,0 +1,1 @@
+"""`load` for a training state: models, optimizers, schedulers and counters in nested containers."""
