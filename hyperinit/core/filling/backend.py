@@ -59,6 +59,7 @@ class TensorInfo:
     holder: Any = None
     # After ``to_empty``: it has memory and still its recipe, or was written since and lost that.
     _allocated: Literal["untouched", "written"] | None = None
+    _is_local_part: bool = False  # Its layer drew it as one rank's part, and tells no layout.
     _home: str | None = None  # the accelerator that the model's code put it on
     _only_on: str | None = None  # where its engine needs it, whatever device the caller gives
 

@@ -37,6 +37,11 @@ def recipe_jobs(targets: Sequence[Target]) -> list[Job]:
     _refuse_half_grown_draws([job for job in jobs if job.target.local])
     if unwritten:
         warn(f"The model's code never wrote all of {listing(unwritten)}. The rest becomes zeros.")
+    if alike := [t.info.name for t, _ in deferred if t.info._is_local_part and not t.local]:
+        warn(
+            f"{listing(alike)} were built as this rank's part of a larger weight, and would get "
+            "the same values on every rank. Give their layout in a ShardPlan with local=True."
+        )
     return jobs
 
 

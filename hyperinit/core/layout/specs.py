@@ -106,6 +106,20 @@ class DealtShard(Shard):
         return f"Shard({self.dim}, in runs of {self.run})"
 
 
+@dataclass(frozen=True, init=False, repr=False)
+class StridedShard(Shard):
+    """Like segments, but these are ``pieces`` chunks of what earlier axes have left to the rank."""
+
+    pieces: int
+
+    def __init__(self, dim: int, pieces: int) -> None:
+        super().__init__(dim)
+        vars(self).update(pieces=pieces)
+
+    def __repr__(self) -> str:
+        return f"Shard({self.dim}, in {self.pieces} pieces)"
+
+
 @dataclass(frozen=True)
 class Replicate(Placement):
     """Every rank along a mesh axis holds the same values."""
@@ -236,6 +250,8 @@ def _fitted(placement: Placement, shape: Shape, what: str) -> Placement:
         raise UsageError(f"{what} has shape {shape}, so {placement} must add up to {size}.")
     if isinstance(placement, DealtShard):
         return DealtShard(placement.dim % len(shape), placement.run)
+    if isinstance(placement, StridedShard):
+        return StridedShard(placement.dim % len(shape), placement.pieces)
     return Shard(placement.dim % len(shape), placement.segments)
 
 
@@ -255,6 +271,10 @@ def held_spans(spec: TensorSpec, rank: int) -> list[list[range]]:
             spans, run = held[placement.dim], placement.run
             starts = range(part * run, sum(map(len, spans)), parts * run)
             held[placement.dim] = [each for at in starts for each in _stretch(spans, at, run)]
+        elif isinstance(placement, StridedShard):
+            spans, count = held[placement.dim], placement.pieces
+            pieces = (_chunk(spans, piece, count) for piece in range(count))
+            held[placement.dim] = [run for piece in pieces for run in _chunk(piece, part, parts)]
         elif isinstance(placement, Shard):
             dim, kept, start = placement.dim, [], 0
             for size in placement.segments or (spec.shape[dim],):
