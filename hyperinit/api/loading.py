@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 from hyperinit.api.model_loading import LoadOptions, prepare_load
+from hyperinit.api.state.loading import is_state, load_state
 from hyperinit.checkpoint.loading.planning import Policies
 from hyperinit.checkpoint.loading.policies import Policy, one_of
 from hyperinit.checkpoint.loading.report import LoadReport
@@ -45,7 +46,9 @@ def load(
     Names and shapes are checked before anything is written. Ranks do not communicate.
 
     Args:
-        model: A deferred model, sharded or not, or a real one, which is written in place.
+        model: A deferred model, sharded or not, or a real one, which is written in place. Or a
+            training state: nested mappings and lists of models, optimizers, schedulers, tensors
+            and plain values.
         checkpoint: A file, a folder, a URL, or a mapping from names to stored tensors, NumPy
             arrays or a framework's tensors.
         device: The default is the mesh's, else the framework's.
@@ -87,6 +90,8 @@ def load(
     if defer:
         _refuse_with_defer(options)
     with turn(model):
+        if is_state(model):
+            return load_state(model, checkpoint, options)
         return prepare_load(choice.owner_of(model, "model"), model, checkpoint, options)()
 
 
