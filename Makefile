@@ -67,9 +67,9 @@ test-none: .venv-none/ready
 $(FRAMEWORKS:%=test-%): test-%: .venv-%/ready
 	HYPERINIT_TEST_BACKENDS=$* .venv-$*/bin/python -m pytest -q -m backend $(ARGS)
 
-# The simulated accelerator cannot be removed again, so it gets a process of its own.
+# The command for a GPU, which without one runs tests/devices on a simulated accelerator.
 test-devices: .venv-torch/ready
-	HYPERINIT_TEST_BACKENDS=torch .venv-torch/bin/python -m pytest -q tests/devices $(ARGS)
+	.venv-torch/bin/python -m benchmarks.gpu --rounds 1
 
 test-all: .venv-all/ready
 	HYPERINIT_TEST_BACKENDS=torch,mindspore,paddle,keras .venv-all/bin/python -m pytest -q -m together $(ARGS)

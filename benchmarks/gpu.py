@@ -1,120 +1,144 @@
-"""hyperinit against PyTorch on a GPU: ``python benchmarks/gpu.py``.
+"""Tests and measures hyperinit on this machine's accelerator: ``python -m benchmarks.gpu``.
 
-The contenders take turns in one process, after a round that compiles and warms the caches.
-The target for drawing is at most 1.5 times PyTorch's time.
+It needs PyTorch and pytest, and no network. Without an accelerator it takes the same steps on a
+simulated one, whose figures mean nothing. Contenders take turns in one process, after a round
+that compiles and warms the caches.
 """
 
 import argparse
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import nn
 
 import hyperinit
-from hyperinit.core.dtypes import as_dtype
-from hyperinit.core.layout import boxes
-from hyperinit.core.random.stream import Normal, derive_key
-from hyperinit.platforms.torch.accelerator import AcceleratorBuffer
+from hyperinit.platforms.torch import accelerator
 
-Contender = Callable[[], object]
+ROOT = Path(__file__).parent.parent
 STD = 0.02
+MIB = 2**20
 
 
-def build(layers: int, dtype: torch.dtype) -> nn.Module:
-    """The linear layers of Llama 3 8B: 218 million parameters in each block."""
-    shapes = [(4096, 4096), (4096, 1024)] * 2 + [(4096, 14336)] * 2 + [(14336, 4096)]
-    return nn.ModuleList(nn.Linear(*shape, bias=False, dtype=dtype) for shape in shapes * layers)
+class Bench:
+    def __init__(self, rounds):
+        self.is_real, self.rounds = torch.accelerator.is_available(), rounds
+        if self.is_real:
+            self.device = torch.device(torch.accelerator.current_accelerator().type, 0)
+        else:
+            from tests.devices import simulated
+
+            self.device = simulated.install()
+        self.api = torch.get_device_module(self.device)
+        # The linear layers of four blocks of Llama 3 8B: 872 million parameters.
+        self.width, self.layers = (4096, 4) if self.is_real else (64, 1)
+
+    def build(self, dtype):
+        width, narrow, wide = self.width, self.width // 4, self.width * 7 // 2
+        shapes = [(width, width), (width, narrow), (width, wide)] * 2 + [(wide, width)]
+        layers = (nn.Linear(*shape, bias=False, dtype=dtype) for shape in shapes * self.layers)
+        return nn.ModuleList(layers)
+
+    def deferred(self, dtype):
+        with hyperinit.init_empty_weights(backend="torch"):
+            return initialize(self.build(dtype))
+
+    def filled(self, dtype, device=None):
+        model = self.deferred(dtype)
+        return hyperinit.materialize(model, seed=0, device=device or self.device, progress=False)
+
+    def race(self, *contenders):
+        """Each one's median time."""
+        times = [[] for _ in contenders]
+        for _ in range(1 + self.rounds):
+            for contender, taken in zip(contenders, times, strict=True):
+                self.api.synchronize()
+                start = time.perf_counter()
+                contender()
+                self.api.synchronize()
+                taken.append(time.perf_counter() - start)
+        return [statistics.median(taken[1:]) for taken in times]
+
+    def bits(self, dtype):
+        ours, expected = self.filled(dtype), self.filled(dtype, "cpu")
+        pairs = zip(ours.parameters(), expected.parameters(), strict=True)
+        return all(torch.equal(mine.cpu(), theirs) for mine, theirs in pairs)
+
+    def fill(self, dtype):
+        def theirs():
+            with torch.device("meta"):
+                model = self.build(dtype)
+            initialize(model.to_empty(device=self.device))
+
+        ours, plain = self.race(lambda: self.filled(dtype), theirs)
+        return f"{ours / plain:.2f} ({1000 * ours:.0f} against {1000 * plain:.0f} ms)"
+
+    def load(self, path):
+        saved = self.filled(torch.bfloat16, "cpu").state_dict()
+        torch.save(saved, path)
+        pinned = [each.pin_memory() if self.is_real else each for each in saved.values()]
+        ours, plain = self.race(
+            lambda: hyperinit.load(self.deferred(torch.bfloat16), path, device=self.device),
+            lambda: [each.to(self.device, non_blocking=True) for each in pinned],
+        )
+        size = sum(each.nbytes for each in pinned) / 2**30
+        return f"{plain / ours:.0%} ({size / ours:.1f} against {size / plain:.1f} GiB/s)"
+
+    def peak(self):
+        if not self.is_real:
+            return "not measured"
+        self.api.reset_peak_memory_stats()
+        before = self.api.memory_allocated()
+        held = sum(each.nbytes for each in self.filled(torch.bfloat16).parameters())
+        return f"{(self.api.max_memory_allocated() - before - held) / MIB:.0f} MiB"
 
 
-def initialize(model: nn.Module) -> nn.Module:
+def initialize(model):
     for weight in model.parameters():
         nn.init.normal_(weight, std=STD)
     return model
 
 
-def drawing(device: torch.device, dtype: torch.dtype, width: int) -> tuple[Contender, Contender]:
-    """One shard, ``width`` of 4096 columns wide, in memory that exists already."""
-    shape = (2**28 // width, width)
-    buffer = AcceleratorBuffer(shape, as_dtype(dtype), device)
-
-    def ours() -> None:
-        if not buffer.draw(boxes.whole(shape), Normal(0, STD), derive_key(0, "", 0), 0, (4096, 1)):
-            raise SystemExit("The Triton kernel does not run here: see the warning above.")
-
-    return ours, lambda: buffer.tensor.normal_(std=STD)
+def run_tests():
+    """In a process of their own, and without the suite's other requirements."""
+    command = [sys.executable, "-m", "pytest", "-q", "--confcutdir=tests/devices", "tests/devices"]
+    done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, timeout=360)
+    print(done.stdout, file=sys.stderr)
+    return not done.returncode, done.stdout.splitlines()[-1]
 
 
-def filling(device: torch.device, dtype: torch.dtype, layers: int) -> tuple[Contender, Contender]:
-    def ours() -> nn.Module:
-        with hyperinit.init_empty_weights(backend="torch"):
-            model = initialize(build(layers, dtype))
-        return hyperinit.materialize(model, seed=0, device=device, progress=False)
-
-    def theirs() -> nn.Module:
-        with torch.device("meta"):
-            model = build(layers, dtype)
-        return initialize(model.to_empty(device=device))
-
-    return ours, theirs
-
-
-def loading(device: torch.device, path: Path, layers: int) -> tuple[Contender, Contender]:
-    with torch.device("meta"):
-        saved = build(layers, torch.bfloat16)
-    save_file(initialize(saved.to_empty(device=device)).state_dict(), path)
-
-    def ours() -> None:
-        with hyperinit.init_empty_weights(backend="torch"):
-            model = build(layers, torch.bfloat16)
-        hyperinit.load(model, path, device=device, progress=False)
-
-    def theirs() -> None:
-        with torch.device("meta"):
-            model = build(layers, torch.bfloat16)
-        model.load_state_dict(load_file(path, device=str(device)), assign=True)
-
-    return ours, theirs
-
-
-def race(job: str, contenders: tuple[Contender, Contender], rounds: int) -> None:
-    times: tuple[list[float], list[float]] = ([], [])
-    for _ in range(1 + rounds):
-        for contender, taken in zip(contenders, times, strict=True):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            contender()
-            torch.cuda.synchronize()
-            taken.append(1000 * (time.perf_counter() - start))
-    ours, theirs = (taken[1:] for taken in times)
-    cells = (f"{statistics.median(t):.2f} ({min(t):.2f} to {max(t):.2f})" for t in (ours, theirs))
-    ratio = statistics.median(ours) / statistics.median(theirs)
-    print(f"| {job} | {' | '.join(cells)} | {ratio:.2f} | {times[0][0]:.0f} |", flush=True)
-
-
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--out", type=Path, default=Path("build/gpu.md"), help="the report")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        print("There is no GPU here, so nothing was measured.")
-        return
-    device = torch.device("cuda", torch.cuda.current_device())
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: median (range) in ms\n")
-    print("| Job | hyperinit | PyTorch | Ratio | hyperinit's first round |\n|---|---|---|---|---|")
+    passed, tests = run_tests()
+    bench, rows = Bench(options.rounds), [("Device tests", tests, "all pass")]
+    accelerator._WORTH_STARTING = 0  # The kernel is what is measured, from the first value on.
     for dtype in (torch.float32, torch.bfloat16):
-        name = as_dtype(dtype).name
-        race(f"draw rows, {name}", drawing(device, dtype, 4096), options.rounds)
-        race(f"draw 256 columns, {name}", drawing(device, dtype, 256), options.rounds)
-        race(f"build and fill, {name}", filling(device, dtype, options.layers), options.rounds)
+        name, is_equal = str(dtype).removeprefix("torch."), bench.bits(dtype)
+        passed = passed and is_equal
+        rows.append((f"The CPU's bits, {name}", "equal" if is_equal else "**different**", "equal"))
+        rows.append(
+            (f"Build and fill, {name}: time, relative to `normal_`", bench.fill(dtype), 1.5)
+        )
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.safetensors")
-        race("load, warm cache", loading(device, path, options.layers), options.rounds)
+        rate = bench.load(Path(folder, "model.pt"))
+    rows.append(("Load, warm cache: rate, relative to a pinned copy", rate, "80%"))
+    rows.append(("Fill: peak device memory above the weights", bench.peak(), ""))
+
+    machine = bench.api.get_device_name() if bench.is_real else "A simulated device"
+    lines = [f"{machine}, PyTorch {torch.__version__}, medians of {options.rounds} rounds:", ""]
+    lines += ["| Measure | Result | Target |", "|---|---|---|"]
+    lines += [f"| {' | '.join(map(str, row))} |" for row in rows]
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    options.out.write_text("\n".join(lines) + "\n")
+    print(*lines, sep="\n")
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

@@ -237,6 +237,14 @@ def is_offloaded(module: torch.nn.Module) -> bool:
     return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
 
 
+def is_megatron_shard(module: torch.nn.Module, tensor: torch.Tensor) -> bool:
+    """Whether Megatron-Core has marked the tensor as one of several parts."""
+    if not getattr(tensor, "tensor_model_parallel", False):
+        return False
+    group = vars(module).get("tp_group")
+    return bool((group.size() if group else vars(module).get("tp_size", 2)) > 1)
+
+
 def is_faking() -> bool:
     """Whether PyTorch is working out shapes on fake tensors, as DTensor and the compiler do."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

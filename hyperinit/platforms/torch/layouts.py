@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 import weakref
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from hyperinit import Mesh, Partial, Replicate, Shard, TensorSpec
-from hyperinit.core.layout.specs import Placement
+from hyperinit.core.layout.specs import Placement, StridedShard
 from hyperinit.platforms.torch import internals
 from hyperinit.plugins import UsageError
 
@@ -21,27 +22,47 @@ def spec_of(tensor: torch.Tensor, name: str | None = None) -> TensorSpec:
     if not internals.is_dtensor(tensor):
         return TensorSpec(tensor.shape, tensor.dtype, name=name)
     mesh = _mesh(tensor.device_mesh)
+    factors = [internals.split_factor(theirs) for theirs in tensor.placements]
     placements: list[Placement] = []
-    orders: dict[int, list[int]] = {}
-    # From the right: a strided shard counts the parts that the axes after it have made first.
-    for axis, theirs in reversed(list(enumerate(tensor.placements))):
-        factor = internals.split_factor(theirs)
-        if factor is None:
-            if not (theirs.is_replicate() or theirs.is_partial()):
-                raise UsageError(f"Tensor {name!r} has the placement {theirs}, which is unknown.")
-            placements.insert(0, Replicate() if theirs.is_replicate() else Partial())
+    for theirs, factor in zip(tensor.placements, factors, strict=True):
+        if factor is not None:
+            placements.append(Shard(theirs.dim % tensor.ndim))
+        elif theirs.is_replicate() or theirs.is_partial():
+            placements.append(Replicate() if theirs.is_replicate() else Partial())
+        else:
+            raise UsageError(f"Tensor {name!r} has the placement {theirs}, which is unknown.")
+    split_order = list(range(len(placements)))
+    for dim, size in enumerate(tensor.shape):
+        axes = [axis for axis, each in enumerate(placements) if each == Shard(dim)]
+        strided = {axis: factor for axis in axes if (factor := factors[axis] or 1) > 1}
+        if order := _as_an_order(mesh, axes, strided, size):
+            for place, axis in zip(axes, order, strict=True):
+                split_order[place] = axis
             continue
-        dim = theirs.dim % tensor.ndim
-        order = orders.setdefault(dim, [])
-        made = list(itertools.accumulate((mesh.shape[a] for a in order), operator.mul, initial=1))
-        segments = None if factor in made else _chunks(tensor.shape[dim], factor)
-        order.insert(made.index(factor) if factor in made else 0, axis)
-        placements.insert(0, Shard(dim, segments))
-    split_order = [
-        orders[each.dim].pop(0) if isinstance(each, Shard) else axis
-        for axis, each in enumerate(placements)
-    ]
+        for axis, factor in strided.items():
+            is_first = axis == axes[0]
+            placements[axis] = (
+                Shard(dim, _chunks(size, factor)) if is_first else StridedShard(dim, factor)
+            )
     return TensorSpec(tensor.shape, tensor.dtype, mesh, placements, name, split_order=split_order)
+
+
+def _as_an_order(
+    mesh: Mesh, axes: list[int], strided: dict[int, int], size: int
+) -> list[int] | None:
+    """The order in which axes split one dimension, if that is all that their strides mean.
+
+    That is how FSDP2 says that tensor parallelism came first.
+    """
+    if len(strided) > 1 and size % math.prod(mesh.shape[axis] for axis in axes):
+        return None
+    order: list[int] = []
+    for axis in reversed(axes):  # A stride counts the parts that later axes have made first.
+        made = list(itertools.accumulate((mesh.shape[a] for a in order), operator.mul, initial=1))
+        if strided.get(axis, 1) not in made:
+            return None
+        order.insert(made.index(strided.get(axis, 1)), axis)
+    return order
 
 
 def _mesh(device_mesh: Any) -> Mesh:

@@ -10,6 +10,7 @@ from torch import nn
 
 from hyperinit.core.dtypes import Array
 from hyperinit.core.errors import warn
+from hyperinit.core.recipes.kinds import draws_in
 from hyperinit.core.recipes.strided import Geometry
 from hyperinit.platforms.torch import fsdp, guards, internals, records, storages, subclasses
 from hyperinit.platforms.torch.arrays import META, as_array, torch_dtype
@@ -97,6 +98,12 @@ def _info(member: Member) -> TensorInfo:
         info.rank = tensor.device_mesh.get_rank()
         info.device = info.device or tensor.device_mesh.device_type
         _check_local_shape(info, info.rank)
+        # `DTensor.from_local` was given a weight that was built with its local shape.
+        built = info.recipe.shape if info.recipe else None
+        info.local = built != info.spec.shape and built == info.spec.local_shape(info.rank)
+    elif info.recipe and internals.is_megatron_shard(module, tensor):
+        # With its initialisation on the CPU, it cuts the shard from a draw of the whole.
+        info._is_local_part = any(d.shape == tensor.shape for d in draws_in(info.recipe))
     return info
 
 

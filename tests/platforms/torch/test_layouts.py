@@ -1,0 +1,116 @@
+"""The engine's own split of a whole model is the oracle. Each rank is played on a fake group."""
+
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import hyperinit
+from hyperinit import HyperinitWarning, init_empty_weights, materialize
+
+
+@contextmanager
+def playing(rank, *shape):
+    size = torch.Size(shape).numel()
+    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+    try:
+        yield init_device_mesh("cpu", shape)
+    finally:
+        dist.destroy_process_group()
+
+
+@init_empty_weights()
+def layer(rows):
+    return nn.Linear(3, rows, bias=False)
+
+
+def strided(factor):
+    return _StridedShard(0, split_factor=factor)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="distribute_tensor needs a real group")
+@pytest.mark.parametrize(
+    "placements",
+    [
+        [Shard(0), strided(2)],
+        [strided(3), strided(2)],
+        [strided(4), strided(2), Shard(0)],
+        [strided(2), Shard(0), Shard(0)],
+        [Shard(0), strided(2), Shard(0)],
+        [Shard(1), strided(3), Shard(0)],
+    ],
+    ids=str,
+)
+def test_strided_shards_have_the_engines_rows(placements):
+    for rank in range(2 ** len(placements)):
+        with playing(rank, *[2] * len(placements)) as mesh:
+            for rows in (16, 14, 21):
+                model, whole = layer(rows), materialize(layer(rows), seed=0).weight.detach()
+                model.weight, expected = (
+                    nn.Parameter(distribute_tensor(each, mesh, placements, src_data_rank=None))
+                    for each in (model.weight, whole)
+                )
+                ours = materialize(model, seed=0).weight.to_local()
+                assert torch.equal(ours.flatten(), expected.to_local().flatten()), (rank, rows)
+
+
+def test_a_dtensor_of_a_weight_that_was_built_with_its_local_shape():
+    with playing(1, 2) as mesh:
+        model = layer(4)
+        model.weight = nn.Parameter(DTensor.from_local(model.weight, mesh, [Shard(0)]))
+        ours = materialize(model, seed=0).weight.to_local()
+    assert torch.equal(ours, materialize(layer(8), seed=0).weight[4:])
+
+
+@pytest.mark.parametrize("empty_first", [False, True])
+def test_a_kept_state_dict_follows_a_short_shard(empty_first):
+    with playing(1, 2) as mesh:
+        model = fully_shard(layer(7), mesh=mesh)
+        materialize(model.to_empty(device="cpu") if empty_first else model, seed=0)
+        kept = model.state_dict()["weight"].to_local()
+        assert torch.equal(kept, materialize(layer(7), seed=0).weight[4:])
+        model(torch.ones(3))
+        model.reshard()
+        model.weight.to_local().detach().fill_(5)
+        assert kept.unique().tolist() == [5]
+
+
+def test_megatron_layers_warn_without_a_plan_and_follow_one(monkeypatch):
+    pytest.importorskip("megatron.core")
+    from megatron.core import ModelParallelConfig
+    from megatron.core.tensor_parallel import layers
+
+    @init_empty_weights()
+    def build(mesh, on_cpu):
+        config = ModelParallelConfig(use_cpu_initialization=on_cpu)
+        options = {"config": config, "init_method": nn.init.xavier_normal_, "bias": False}
+        return layers.ColumnParallelLinear(4, 8, tp_group=mesh.get_group(), **options)
+
+    # Its way for a GPU, on which each rank draws its own part, without the GPU.
+    tracker = SimpleNamespace(fork=nullcontext)
+    monkeypatch.setattr(layers, "get_cuda_rng_tracker", lambda: tracker)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")
+    with init_empty_weights():
+        whole = nn.Linear(4, 8, bias=False)
+        nn.init.xavier_normal_(whole.weight)
+    expected = materialize(whole, seed=0).weight[4:]
+    with playing(1, 2) as mesh:
+        assert torch.equal(materialize(build(mesh, True), seed=0).weight, expected)
+        with pytest.warns(HyperinitWarning, match="same values on every rank"):
+            materialize(build(mesh, False), seed=0)
+        model = build(mesh, False)
+        rules = {
+            name: hyperinit.Shard(weight.partition_dim)
+            for name, weight in model.named_parameters()
+            if getattr(weight, "tensor_model_parallel", False)
+        }
+        plan = hyperinit.ShardPlan(hyperinit.Mesh(tp=2), rules, rank=1, local=True)
+        assert torch.equal(materialize(model, seed=0, plan=plan).weight, expected)
