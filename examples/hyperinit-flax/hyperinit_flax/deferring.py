@@ -20,7 +20,7 @@ class Deferred:
     """What a variable holds in place of an array. Any use of its values is an error."""
 
     recipe: plugins.Recipe
-    sharding: jax.NamedSharding | None = None
+    sharding: jax.sharding.Sharding | None = None
     origin: plugins.Origin | None = None
 
     shape = property(lambda self: self.recipe.shape)
@@ -74,13 +74,13 @@ def patches():
         held = unboxed(value)
         waits = is_deferring() and (isinstance(variable, nnx.Param) or blocks.current.buffers)
         if waits and is_weight(variable, held) and not isinstance(held, Deferred):
-            held = Deferred(plugins.Values(np.array(held)))
+            held = Deferred(plugins.Values(np.array(held)), getattr(held, "sharding", None))
         if not isinstance(held, Deferred):
             return plain_init(variable, value, **options)
         plain_init(variable, value, **options | {"eager_sharding": False})
         eager = options.get("eager_sharding", nnx.using_eager_sharding())
         variable.set_metadata("eager_sharding", eager)  # It is part of the model's structure.
-        return variable.set_raw_value(replace(held, sharding=sharding_for(variable)))
+        return variable.set_raw_value(replace(held, sharding=annotated(variable) or held.sharding))
 
     with patched(type(nnx.Module), "__call__", construct), patched(nnx.Variable, "__init__", init):
         yield
@@ -101,7 +101,7 @@ def block_on(device, include_buffers):
             variable.set_raw_value(replace(variable.get_raw_value(), origin=origins[name]))
 
 
-def sharding_for(variable):
+def annotated(variable):
     if not variable.get_metadata("out_sharding", None):
         return None
     if (mesh := variable.get_metadata("mesh", None) or jax.sharding.get_mesh()).empty:
