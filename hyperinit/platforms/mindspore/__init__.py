@@ -86,14 +86,9 @@ def _import_mindspore() -> None:
             "MindSpore cannot be imported once Paddle has been, because their oneDNN libraries "
             f"clash. Start again, and import mindspore before paddle. ({error})"
         ) from error
-    try:
-        from hyperinit.platforms.mindspore import internals
+    from hyperinit.platforms.mindspore import versions
 
-        internals.check()
-    except (ImportError, AttributeError) as error:
-        from hyperinit.platforms.mindspore.errors import unusable
-
-        raise unusable(error) from error
+    versions.check()
 
 
 def _load() -> Backend:

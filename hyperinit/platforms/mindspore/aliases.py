@@ -10,12 +10,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from mindspore import Tensor
+from mindspore import Tensor, nn
 
+from hyperinit.core.recipes.kinds import Cast
 from hyperinit.core.recipes.strided import Geometry
 from hyperinit.platforms.mindspore import deferred, internals
 from hyperinit.platforms.mindspore.arrays import local_tensor, to_array
 from hyperinit.platforms.mindspore.records import recipe_of, record_of, was_consumed
+from hyperinit.plugins import Recipe
 from hyperinit.recording.aliases import Alias, share_memory
 
 _PLACE = "_hyperinit_place"  # where a tensor lay, from its install until the fill is finished
@@ -24,26 +26,36 @@ _PLACE = "_hyperinit_place"  # where a tensor lay, from its install until the fi
 def find_twins(layer: Any) -> None:
     for name, value in internals.attributes(layer):
         consumed = isinstance(value, Tensor) and was_consumed(value)
-        if consumed and not record_of(value):
-            value = vars(layer)[name] = deferred.new_tensor(recipe_of(value))
-        if (record := record_of(value)) and record.twin is None:
-            for leaf, parameter in internals.parameters(layer).items():
-                theirs = record_of(parameter)
-                # A copy has the same recipe too, but memory of its own.
-                shares = theirs and (consumed or theirs.storage is record.storage)
-                if theirs and shares and theirs.recipe is record.recipe:
-                    record.twin, record.storage.kept = leaf, True
+        record = record_of(value)
+        for leaf, parameter in internals.parameters(layer).items() if consumed or record else ():
+            theirs = record_of(parameter)
+            if theirs and theirs.recipe is recipe_of(value):
+                if not record:  # The parameter was made from this result of ``initializer``.
+                    vars(layer)[name] = parameter.data
+                    record = deferred.record(vars(layer)[name])
+                if theirs.storage is record.storage:  # A copy has the same recipe too.
+                    record.twin = record.twin or leaf
 
 
-def twin_of(layer: Any, value: Any) -> Any:
-    """The parameter that an attribute follows, or ``None``."""
+def is_twin(layer: Any, value: Any) -> bool:
+    """It is one no longer once its parameter has been given other memory, except by a cast."""
     record = record_of(value)
-    return internals.parameters(layer).get(record.twin) if record and record.twin else None
+    if not record or (parameter := internals.parameters(layer).get(record.twin or "")) is None:
+        return False
+    if isinstance(layer, nn.Embedding):  # Nothing reads its ``init_tensor``.
+        return True
+    theirs = record_of(local_tensor(parameter))
+    return theirs is not None and _uncast(theirs.recipe) is _uncast(record.recipe)
+
+
+def _uncast(recipe: Recipe) -> Recipe:
+    return _uncast(recipe.base) if isinstance(recipe, Cast) else recipe
 
 
 def join_twins(layer: Any) -> None:
     for _, value in internals.attributes(layer):
-        parameter = twin_of(layer, value)
+        record = record_of(value)
+        parameter = internals.parameters(layer).get(record.twin or "") if record else None
         if parameter is not None and not parameter.has_init:
             deferred.release(value, local_tensor(parameter))
 

@@ -58,8 +58,10 @@ def to_tensor(array: Array, device: str = "cpu") -> Any:
 
 def place_in(base: Any, tensor: Any) -> Geometry | None:
     """Where a real tensor lies in the memory of a contiguous one, if it does."""
-    alike = tensor.size and tensor.dtype == base.dtype
-    if not alike or tensor.untyped_storage().data_ptr() != base.untyped_storage().data_ptr():
+    if not tensor.size or tensor.dtype != base.dtype:
+        return None
+    internals.synchronize()  # On a device, a result has no address until its operator has run.
+    if not 0 != tensor.untyped_storage().data_ptr() == base.untyped_storage().data_ptr():
         return None
     return Geometry(tensor.shape, tuple(tensor.stride()), tensor.storage_offset())
 
@@ -67,6 +69,12 @@ def place_in(base: Any, tensor: Any) -> Geometry | None:
 def moved(tensor: Any, device: str) -> Any:
     target = _TARGETS[device.partition(":")[0]]
     return tensor if tensor.device.startswith(target) else tensor.move_to(target)
+
+
+def is_fill_device(name: str) -> bool:
+    """Whether a deferred tensor goes there anyway: it is the meta device, or the accelerator."""
+    accelerator = process_device().partition(":")[0]
+    return name == "meta" or "cpu" != accelerator == neutral_device(name).partition(":")[0]
 
 
 def process_device() -> str:

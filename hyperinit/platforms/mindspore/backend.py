@@ -63,6 +63,11 @@ class MindSporeBackend(Backend):
     def _can_defer_again(self, info: TensorInfo) -> bool:
         return tensors.is_unfilled_statistic(info)
 
+    def _load_hooks(self, model: Any) -> Any:
+        from hyperinit.platforms.mindspore.load_hooks import MindSporeLoadHooks
+
+        return MindSporeLoadHooks()
+
     def _all_gather(self, data: bytes) -> list[bytes] | None:
         with outside_blocks():
             return ranks.all_gather(data)

@@ -15,9 +15,15 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn
 
 from hyperinit.core.dtypes import FLOAT32
-from hyperinit.platforms.mindspore import deferred, draws, internals, replay
-from hyperinit.platforms.mindspore.arrays import as_shape, mindspore_dtype, moved, numpy_dtype
-from hyperinit.platforms.mindspore.errors import unusable
+from hyperinit.platforms.mindspore import deferred, draws, internals, replay, versions
+from hyperinit.platforms.mindspore.arrays import (
+    as_shape,
+    is_fill_device,
+    local_tensor,
+    mindspore_dtype,
+    moved,
+    numpy_dtype,
+)
 from hyperinit.platforms.mindspore.host import HOST, MindSporeRecording
 from hyperinit.platforms.mindspore.innermost import BLOCKS, recording
 from hyperinit.platforms.mindspore.records import (
@@ -29,7 +35,7 @@ from hyperinit.platforms.mindspore.records import (
     weight_recipe_of,
 )
 from hyperinit.platforms.mindspore.roles import is_running_statistic
-from hyperinit.plugins import Uniform, Unwritten, as_dtype, cast
+from hyperinit.plugins import BackendError, Uniform, Unwritten, as_dtype, cast
 from hyperinit.recording.blocks import Block, recording_for
 from hyperinit.recording.patching import SharedPatches, patched
 from hyperinit.recording.replay import warn_of_draw_now
@@ -40,7 +46,10 @@ Function = Callable[..., Any]
 @contextmanager
 def init_on_device(device: str, include_buffers: bool) -> Iterator[None]:
     if device == "meta" and not internals.operators_call_the_hook():
-        raise unusable("its operators do not call a tensor's __fallback__")
+        raise BackendError(
+            "This MindSpore's operators do not call a tensor's __fallback__, so nothing can be "
+            f"recorded. hyperinit works with MindSpore {versions.OLDEST} to {versions.NEWEST}."
+        )
     with (
         _PATCHES.installed(),
         recording_for(HOST, device, MindSporeRecording) as current,
@@ -82,6 +91,8 @@ def _patches() -> Iterator[None]:
         wrap(*internals.EMPTY, _empty)
         for operator in internals.SEEDED_OPERATORS.values():
             wrap(operator, "__call__", _run_seeded)
+        for operator in internals.LIST_OPERATORS:
+            wrap(operator, "__call__", _run_on_tuple)
         for module in internals.RECURRENT_MODULES:
             stack.enter_context(patched(module, "np", _RecordingNumPy()))
         yield
@@ -106,6 +117,9 @@ def _init_parameter(
 ) -> None:
     original(parameter, default_input, *args, **kwargs)
     if internals.has_layout_hooks(parameter):
+        record = record_of(local := local_tensor(parameter))
+        for reference in list(record.storage.tensors) if record else ():
+            deferred.renew_init_mode(reference(), local)
         return
     if recording():
         source = default_input if isinstance(default_input, Tensor) else parameter
@@ -240,8 +254,12 @@ def _run_seeded(original: Function, operator: Any, *args: Any, **kwargs: Any) ->
     return deferred.operate(operator.name, functools.partial(original, operator), args, kwargs)
 
 
+def _run_on_tuple(original: Function, operator: Any, tensors: Any, *args: Any) -> Any:
+    return original(operator, tuple(tensors) if isinstance(tensors, list) else tensors, *args)
+
+
 def _empty(original: Function, *sizes: Any, dtype: Any = None, **options: Any) -> Any:
-    if not sizes or options.get("device") not in (None, "meta"):
+    if not sizes or not is_fill_device(options.get("device") or "meta"):
         return original(*sizes, dtype=dtype, **options)
     shape = as_shape(sizes[0] if len(sizes) == 1 else sizes)
     return deferred.new_tensor(Unwritten(shape, numpy_dtype(dtype or FLOAT32)))

@@ -20,7 +20,12 @@ from hyperinit.core.errors import warn
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.core.recipes.indexing import is_basic
 from hyperinit.platforms.mindspore import internals, recorder, replay, views, writes
-from hyperinit.platforms.mindspore.arrays import mindspore_dtype, numpy_dtype, to_tensor
+from hyperinit.platforms.mindspore.arrays import (
+    is_fill_device,
+    mindspore_dtype,
+    numpy_dtype,
+    to_tensor,
+)
 from hyperinit.platforms.mindspore.errors import cannot_move, label, still_deferred
 from hyperinit.platforms.mindspore.innermost import outside_blocks, recording
 from hyperinit.platforms.mindspore.records import (
@@ -49,7 +54,10 @@ class _NotCompilableError(RecipeError, NotImplementedError):
 
 
 def _without_memory(shape: Shape, dtype: DType) -> Any:
-    return Tensor(shape=shape, dtype=mindspore_dtype(dtype), init=REFUSAL)
+    """On the meta device, so that what takes its memory unseen fails instead of reading zeros."""
+    tensor = internals.empty(shape, dtype=mindspore_dtype(dtype), device="meta")
+    tensor.init = REFUSAL
+    return tensor
 
 
 def defer(tensor: Any, new: Record, shape: Shape | None = None) -> Any:
@@ -76,9 +84,15 @@ def defer(tensor: Any, new: Record, shape: Shape | None = None) -> Any:
     return tensor
 
 
+def renew_init_mode(parameter: Any, taken: Any) -> None:
+    """If a DTensor has taken a parameter's ``init_mode``, its other holders need another."""
+    if getattr(parameter, "init_mode", None) is taken:
+        defer(parameter, record(parameter))
+
+
 def new_tensor(source: Record | Recipe) -> Any:
     new = source if isinstance(source, Record) else Record.of(source)
-    return defer(_without_memory((), new.recipe.dtype), new)
+    return defer(Tensor(shape=(), dtype=mindspore_dtype(new.recipe.dtype), init=REFUSAL), new)
 
 
 def record(tensor: Any) -> Record:
@@ -120,6 +134,10 @@ class Deferred(internals.TensorHooks):
 
     _hyperinit_operate = staticmethod(operate)
 
+    # As in plain construction, since a model's code would skip a meta tensor's initialisation.
+    is_meta = False
+    device = "CPU"
+
     def __new__(cls, source: Any, *args: Any, **kwargs: Any) -> Any:
         """``Parameter(tensor)`` asks the tensor's class for the new object."""
         if not issubclass(cls, Parameter):
@@ -147,8 +165,10 @@ class Deferred(internals.TensorHooks):
             raise still_deferred(self)
         return self
 
-    def move_to(self: Any, to: str, blocking: bool = True) -> NoReturn:
-        raise cannot_move(self, to)
+    def move_to(self: Any, to: str, blocking: bool = True) -> Any:
+        if not is_fill_device(to):
+            raise cannot_move(self, to)
+        return self
 
     @property
     def data(self: Any) -> Any:
@@ -162,7 +182,7 @@ class Deferred(internals.TensorHooks):
         if not recording() and pending_recipe(value) is None:
             release(self, value)  # Real values for all of it leave nothing to record.
         elif value is not self:
-            defer(self, writes.replacement(record(self), value), value.shape)
+            defer(self, writes.replacement(record(self), value))
         return self
 
     def set_(self: Any, source: Any) -> Any:

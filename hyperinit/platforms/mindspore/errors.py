@@ -1,19 +1,10 @@
-"""The errors that several parts of the adapter raise."""
+"""What a deferred tensor says when it is asked for what it lacks."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import mindspore
-
-from hyperinit.plugins import BackendError, RecipeError
-
-
-def unusable(cause: object) -> BackendError:
-    return BackendError(
-        f"hyperinit cannot use MindSpore {mindspore.__version__}: {cause}. It works with "
-        "MindSpore 2.8 to 2.10."
-    )
+from hyperinit.plugins import RecipeError
 
 
 def label(tensor: Any) -> str:

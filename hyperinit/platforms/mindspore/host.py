@@ -38,7 +38,7 @@ class MindSporeHost(Host):
                 yield leaf, tensor, "buffer"
 
     def attributes(self, layer: Any) -> Iterable[tuple[str, Any]]:
-        return [a for a in internals.attributes(layer) if aliases.twin_of(layer, a[1]) is None]
+        return [a for a in internals.attributes(layer) if not aliases.is_twin(layer, a[1])]
 
     def tables(self, layer: Any) -> Iterable[str]:
         return internals.TABLES
@@ -74,8 +74,8 @@ class MindSporeHost(Host):
 
     def placed(self, layer: Any, leaf: str, tensor: Any, replaced: Any) -> None:
         old, new = record_of(replaced), self.record_of(layer, leaf, tensor)
-        if old and new is old:  # hyper-parallel has taken its init_mode, so a tie needs another.
-            deferred.defer(replaced, old)
+        if old and new is old:
+            deferred.renew_init_mode(replaced, local_tensor(tensor))
         elif old and new and not new.origin and records.same_draws(old.recipe, new.recipe):
             new.origin, new.root = old.origin, old.root  # It is a cast or a shard of the old one.
 

@@ -19,7 +19,9 @@ from mindspore.common import initializer as _initializers
 from mindspore.mint.nn.layer.normalization import _NormBase
 from mindspore.nn.layer.normalization import _BatchNorm, _InstanceNorm
 from mindspore.ops import auto_generate as _operators
+from mindspore.ops.auto_generate import pyboost_inner_prim as _inner
 
+from hyperinit.core.errors import warn
 from hyperinit.plugins import patched
 
 _primitives = importlib.import_module("mindspore.ops.primitive")
@@ -40,6 +42,7 @@ INSTANCE_NORMS = (_InstanceNorm,)
 PARAMETER_ARGUMENTS = (Parameter, "_get_parameter_new_args")
 RUN_OPERATOR = (_primitives, "_run_op")
 EMPTY = (importlib.import_module("mindspore.ops.functional_overload"), "_empty_instance")
+empty = getattr(*EMPTY)
 # The operators behind ``mint`` that are handed a generator's state, by name.
 SEEDED_OPERATORS = {
     name: kind
@@ -48,6 +51,11 @@ SEEDED_OPERATORS = {
     and issubclass(kind, mindspore.ops.Primitive)
     and {"seed", "offset"} <= set(kind.__call__.__code__.co_varnames)
 }
+# In 2.9, these look for the hook in a tuple of tensors, but not in a list.
+LIST_OPERATORS = [
+    *(_operators.Concat, _operators.StackExt, _operators.Meshgrid),
+    *map(type, (_inner.concat_impl, _inner.stack_ext_impl, _inner.meshgrid_impl)),
+]
 # The tensor methods that are written in C++. They look for the hook on ``self`` alone.
 NATIVE_METHODS = [
     name
@@ -62,6 +70,8 @@ NATIVE_METHODS = [
 RECURRENT_MODULES = [
     importlib.import_module(f"mindspore.nn.layer.{name}") for name in ("rnns", "rnn_cells")
 ]
+
+HOOK_HIDES_ERRORS = mindspore.__version__.startswith("2.9.")  # behind "Python fallback failed"
 
 _WRAPPER_MODULES = ("mindspore.nn.wrap.", "mindspore.parallel.", "mindspore.train.amp")
 _WRAPPED = ("network", "_network", "_backbone")
@@ -78,7 +88,12 @@ class TensorHooks:
     __slots__ = ()
 
     def __fallback__(self: Any, function: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._hyperinit_operate(function.name, function, args, kwargs or {})
+        try:
+            return self._hyperinit_operate(function.name, function, args, kwargs or {})
+        except Exception as error:
+            if HOOK_HIDES_ERRORS:
+                warn(f"MindSpore's next error has this cause: {error}")
+            raise
 
     def _item(self: Any) -> Any:
         return self._hyperinit_values().item()
@@ -91,21 +106,6 @@ class TensorHooks:
 
     def _update_data(self: Any, value: Any) -> None:
         self.assign_value(value)
-
-
-@functools.cache
-def check() -> None:
-    """Raise ``AttributeError`` if this MindSpore lacks a name that is overridden or used later."""
-    overridden = [(Tensor, name) for name in vars(TensorHooks) if not name.startswith("__")]
-    seeds = [
-        (_seeds, name) for name in ("_GLOBAL_SEED", "_KERNEL_SEED", "keyConstant", "_truncate_seed")
-    ]
-    for owner, name in (PARAMETER_ARGUMENTS, RUN_OPERATOR, EMPTY, *overridden, *seeds):
-        getattr(owner, name)
-    if not {"Randn", "RandExt", "NormalFloatFloat", "InplaceNormal", "InplaceUniform"} <= set(
-        SEEDED_OPERATORS
-    ):
-        raise AttributeError("its random operators take their seeds in another way")
 
 
 @functools.cache

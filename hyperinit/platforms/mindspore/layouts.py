@@ -12,17 +12,14 @@ from mindspore import Parameter, communication
 
 from hyperinit import Mesh, Replicate, Shard, TensorSpec
 from hyperinit.core.errors import warn
-from hyperinit.core.layout import boxes
-from hyperinit.core.layout.specs import Placement, as_int, held_spans
-from hyperinit.core.random.stream import derive_key
-from hyperinit.core.recipes.base import Mosaic, Reshape, View
-from hyperinit.core.recipes.kinds import Cast, draws_in
-from hyperinit.platforms.mindspore import internals
+from hyperinit.core.layout.specs import Placement, held_spans
+from hyperinit.core.recipes.kinds import draws_in
+from hyperinit.platforms.mindspore import hsdp, internals
 from hyperinit.platforms.mindspore.arrays import local_tensor
 from hyperinit.platforms.mindspore.errors import label
 from hyperinit.platforms.mindspore.ranks import process_rank
 from hyperinit.platforms.mindspore.records import pending_recipe, record_of
-from hyperinit.plugins import Constant, Draw, Pointwise, Recipe, Replay, Sampler, UsageError
+from hyperinit.plugins import Constant, Recipe, UsageError
 
 _GLOBAL_SHAPE = "_hyperinit_global_shape"  # of a tensor that was filled with a slice
 _VIRTUAL_AXIS = "interleaved_parallel"
@@ -55,49 +52,59 @@ class _Grid(NamedTuple):
         counts = (math.prod(self.mesh.shape[axis] for axis in axes) for axes in self.splits)
         return tuple(size * count for size, count in zip(shape, counts, strict=True))
 
+    def with_blocks(self, count: int) -> _Grid:
+        """``hsdp`` divides a part's rows among its replicas. Ranks become places in the mesh."""
+        mesh, (rows, *rest), rank = self
+        used, replica = {axis for axes in self.splits for axis in axes}, 0
+        for axis, place in enumerate(mesh.coordinates(rank or 0)):
+            replica = replica if axis in used else replica * mesh.shape[axis] + place
+        finer = Mesh(**dict(zip(mesh.names, mesh.shape, strict=True)), hsdp_block=count)
+        place = mesh.ranks.index(rank or 0) * count + replica % count
+        return _Grid(finer, [[*rows, len(mesh.shape)], *rest], place)
+
 
 def spec_of(tensor: Any) -> TensorSpec:
     """Unlike `part_of`, this shows the layout of a real tensor that has not been sliced."""
-    if _block_index(tensor) is not None and not _block_count(tensor):
-        return TensorSpec(tensor.shape, tensor.dtype)
     spec = part_of(tensor).spec
-    grid = None if spec.mesh or _block_index(tensor) is not None else _grid_of(tensor)
+    if hsdp.block_index(tensor) is not None:
+        record = record_of(tensor)
+        counted = hsdp.block_count(tensor, record.recipe.shape if record else None) > 1
+        return spec if counted or not tensor.has_init else TensorSpec(tensor.shape, tensor.dtype)
+    grid = None if spec.mesh else _grid_of(tensor)
     return grid.spec(spec.shape, spec.dtype) if grid else spec
 
 
 def part_of(tensor: Any) -> Part:
-    local, index = local_tensor(tensor), _block_index(tensor)
-    if local is not tensor:
-        return _part_of_dtensor(tensor, local, index)
-    recipe, whole = pending_recipe(tensor), vars(tensor).get(_GLOBAL_SHAPE)
-    if index is not None:
-        count = _block_count(tensor)
-        if recipe and recipe.shape == tensor.shape:
-            return _as_block(recipe, index, count or max(index + 1, 2))
-        grid = (
-            _with_blocks(None, len(tensor.shape), index, count)
-            if count and (recipe or whole)
-            else None
+    if (local := local_tensor(tensor)) is not tensor:
+        return _part_of_dtensor(tensor, local)
+    recipe = pending_recipe(tensor)
+    whole = recipe.shape if recipe else vars(tensor).get(_GLOBAL_SHAPE)
+    index, count = hsdp.block_index(tensor), hsdp.block_count(tensor, whole)
+    if recipe and index is not None and recipe.shape == tensor.shape:
+        # If the number of blocks is unknown, any that includes this one gives the same values.
+        grid = _blocks(recipe.shape, index, count if count > 1 else max(index + 1, 2))
+        return _among_zeros(grid, hsdp.recipe_of_block(recipe, index))
+    if count > 1:
+        grid = _blocks(
+            tensor.shape, (process_rank() or 0) % count if index is None else index, count
         )
-    else:
-        grid = _grid_of(tensor)
-    if grid and recipe:
-        return Part(grid.spec(recipe.shape, tensor.dtype), grid.rank, recipe)
-    if grid and (whole or getattr(tensor, "sliced", False)):
-        return Part(grid.spec(whole or grid.grown(tensor.shape), tensor.dtype), grid.rank)
+        return Part(grid.spec(whole or grid.grown(tensor.shape), tensor.dtype), grid.rank, recipe)
+    layout = _grid_of(tensor) if index is None else None
+    if layout and (whole or getattr(tensor, "sliced", False)):
+        spec = layout.spec(whole or layout.grown(tensor.shape), tensor.dtype)
+        return Part(spec, layout.rank, recipe)
     return Part(TensorSpec((recipe or tensor).shape, tensor.dtype), None, recipe)
 
 
-def _part_of_dtensor(tensor: Any, local: Any, index: int | None) -> Part:
-    grid = _grid_of(tensor)
-    if grid is None:
+def _part_of_dtensor(tensor: Any, local: Any) -> Part:
+    if (grid := _grid_of(tensor)) is None:
         raise UsageError(f"{label(tensor)} is a DTensor without a layout.")
-    if index is not None:
-        grid = _with_blocks(grid, len(local.shape), index, tensor.hsdp_effective_shard_size)
+    count = hsdp.block_count(tensor)
+    grid = grid.with_blocks(count) if count > 1 else grid
     spec = grid.spec(grid.grown(local.shape), local.dtype)
     recipe = pending_recipe(local, spec.shape)
     fits = recipe is None or recipe.shape in (spec.shape, local.shape)
-    if not fits or (index is None and tuple(tensor.shape) != spec.shape):
+    if not fits or (count == 1 and tuple(tensor.shape) != spec.shape):
         raise UsageError(
             f"{label(tensor)} has the shape {(recipe or tensor).shape}, which parts of shape "
             f"{local.shape} on {grid.mesh} do not make. A DTensor must be split evenly."
@@ -105,30 +112,36 @@ def _part_of_dtensor(tensor: Any, local: Any, index: int | None) -> Part:
     if recipe is None or recipe.shape == spec.shape:
         return Part(spec, grid.rank, recipe)
     if recipe.random and all(draw.shape == spec.shape for draw in draws_in(recipe)):
-        # The engine has cut it from the whole tensor, as distribute_tensor does.
-        region = tuple(runs[0] for runs in held_spans(spec, grid.rank or 0))
-        return Part(spec, grid.rank, Constant(spec.shape, spec.dtype, 0).overwrite(region, recipe))
+        return _among_zeros(grid, recipe)  # The engine has cut it out, as distribute_tensor does.
     return Part(spec, grid.rank, recipe, local=True)
 
 
+def _blocks(shape: Sequence[int], index: int, count: int) -> _Grid:
+    return _Grid(Mesh(hsdp=count), [[0], *([] for _ in shape[1:])], index)
+
+
+def _among_zeros(grid: _Grid, recipe: Recipe) -> Part:
+    """For a recipe that is this rank's part already. The rest is never read."""
+    spec = grid.spec(grid.grown(recipe.shape), recipe.dtype)
+    region = tuple(runs[0] if runs else range(0) for runs in held_spans(spec, grid.rank or 0))
+    return Part(spec, grid.rank, Constant(spec.shape, spec.dtype, 0).overwrite(region, recipe))
+
+
 def mark_sliced(tensor: Any, spec: TensorSpec) -> None:
-    if _block_index(tensor) is None or _block_count(tensor):
+    if spec_of(tensor).mesh:
         vars(tensor)[_GLOBAL_SHAPE], tensor.sliced = spec.shape, True
 
 
 def warn_if_an_operator_splits(layer: Any, tensor: Any) -> None:
     """For a weight that is filled whole. Only the compiler knows which operand it will be."""
     for operator in internals.operators(layer) if len(tensor.shape) > 1 else ():
-        weights = slice(1) if operator.name.startswith(("Gather", "Embedding")) else slice(1, 2)
-        cuts = operator.attrs.get("in_strategy", ())[weights]
-        maps = [
-            each["tensor_map"]
-            for each in operator.attrs.get("in_layout", ())[weights]
-            if isinstance(each, dict)
-        ]
-        if any(n != 1 for each in cuts for n in each) or any(
-            a != -1 for each in maps for a in each
-        ):
+        weight = slice(1) if operator.name.startswith(("Gather", "Embedding")) else slice(1, 2)
+        strategies, layouts = (
+            operator.attrs.get(k, ())[weight] for k in ("in_strategy", "in_layout")
+        )
+        cuts = [count != 1 for strategy in strategies for count in strategy]
+        cuts += [a != -1 for each in layouts if isinstance(each, dict) for a in each["tensor_map"]]
+        if any(cuts):
             warn(
                 f"{type(layer).__name__}'s operator {operator.name} has a shard strategy, but its "
                 "weight has no layout, so every rank gets all of it. Give the parameter a layout "
@@ -203,77 +216,3 @@ def _grid(layout: Mapping[str, Any], ndim: int, what: str) -> _Grid:
 @cache
 def _mesh(ranks: tuple[int, ...], sizes: tuple[int, ...], names: tuple[str, ...]) -> Mesh:
     return Mesh.from_ranks(np.reshape(ranks, sizes), names)
-
-
-def _block_index(tensor: Any) -> int | None:
-    index = getattr(tensor, "hsdp_init_index", None)
-    if index is None or not tensor.shape:
-        return None
-    if (index := as_int(index, f"{label(tensor)}'s hsdp_init_index")) < 0:
-        raise UsageError(f"{label(tensor)}'s hsdp_init_index cannot be negative: {index}.")
-    return index
-
-
-def _block_count(tensor: Any) -> int | None:
-    """How many blocks ``hsdp`` has cut a tensor into, if that can be told."""
-    if count := getattr(tensor, "hsdp_effective_shard_size", None):
-        return int(count)
-    record = record_of(tensor)
-    whole = record.recipe.shape if record else vars(tensor).get(_GLOBAL_SHAPE, tensor.shape)
-    return None if whole == tensor.shape else whole[0] // max(tensor.shape[0], 1)
-
-
-def _with_blocks(grid: _Grid | None, ndim: int, index: int, count: int) -> _Grid:
-    """``hsdp`` cuts each part again, along dimension 0. The ranks become places in this mesh."""
-    if grid is None:
-        return _Grid(Mesh(hsdp=count), [[0], *([] for _ in range(1, ndim))], index)
-    mesh, (rows, *rest), rank = grid
-    finer = Mesh(**dict(zip(mesh.names, mesh.shape, strict=True)), hsdp_block=count)
-    place = mesh.ranks.index(rank or 0) * count + index % count
-    return _Grid(finer, [[*rows, len(mesh.shape)], *rest], place)
-
-
-def _as_block(recipe: Recipe, index: int, count: int) -> Part:
-    """For a recipe of one block's shape. The other blocks are left zero, and never read."""
-    rows = recipe.shape[0]
-    spec = TensorSpec((count * rows, *recipe.shape[1:]), recipe.dtype, Mesh(hsdp=count), Shard(0))
-    region = (range(index * rows, (index + 1) * rows), *boxes.whole(recipe.shape[1:]))
-
-    @cache
-    def moved(source: Recipe) -> Recipe:
-        match source:
-            case Draw(fixed_key=None) if source.shape:
-                return _block_of_draw(source, index)
-            case Cast():
-                return Cast(moved(source.base), source.dtype)
-            case Pointwise():
-                return Pointwise(source.operation, *map(moved, source.inputs))
-            case Mosaic():
-                return source.map(moved)
-            case View():
-                return moved(source.base).view(source.shape, source.axes)
-            case Reshape():
-                return moved(source.base).reshape(source.shape)
-            case Replay():
-                inputs = list(map(moved, source.inputs))
-                return Replay(source.shape, source.dtype, source.name, source.run, inputs)
-        return source
-
-    return Part(spec, index, Constant(spec.shape, recipe.dtype, 0).overwrite(region, moved(recipe)))
-
-
-def _block_of_draw(draw: Draw, index: int) -> Recipe:
-    """With the distribution, and so the fans, of the block's own shape."""
-    (rows, *rest), distribution = draw.shape, draw.distribution
-    if isinstance(distribution, Sampler):
-        sample = distribution.sample
-        distribution = Sampler(
-            distribution.name,
-            lambda shape, seed: sample(shape, derive_key(seed, "", index).seed if index else seed),
-        )
-        skipped = 0
-    else:
-        skipped = index * rows
-    longer = Draw((skipped + rows, *rest), draw.dtype, distribution)
-    longer.serial = draw.serial
-    return longer.window((range(skipped, skipped + rows), *map(range, rest)))

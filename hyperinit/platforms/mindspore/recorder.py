@@ -16,7 +16,7 @@ from hyperinit.core.recipes.indexing import write_index
 from hyperinit.core.recipes.joining import concatenated_if_alike
 from hyperinit.core.recipes.kinds import Cast
 from hyperinit.platforms.mindspore import draws, internals, replay, views, writes
-from hyperinit.platforms.mindspore.arrays import numpy_dtype
+from hyperinit.platforms.mindspore.arrays import is_fill_device, numpy_dtype
 from hyperinit.platforms.mindspore.errors import cannot_move, still_deferred
 from hyperinit.platforms.mindspore.innermost import recording
 from hyperinit.platforms.mindspore.records import Record, recipe_of, record_of
@@ -200,7 +200,7 @@ def _conversion(tensor: Any, options: Sequence[Any], numbered: bool) -> DType:
     """The dtype that ``to`` asks for."""
     dtype = numpy_dtype(tensor.dtype)
     for option in options:
-        if isinstance(option, str) and option != "meta":
+        if isinstance(option, str) and not is_fill_device(option):
             raise cannot_move(tensor, option)
         if isinstance(option, Tensor):
             dtype = numpy_dtype(option.dtype)

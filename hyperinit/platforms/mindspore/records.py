@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -170,7 +171,9 @@ def waits(recipe: Recipe) -> bool:
 
 def take_seed() -> int:
     """From NumPy's global generator, which ``set_seed`` seeds and the initialisers draw from."""
-    return int(np.random.randint(1 << 63, dtype=np.int64))
+    current = recording()
+    with current.other_generators.ignoring() if current else nullcontext():
+        return int(np.random.randint(1 << 63, dtype=np.int64))
 
 
 def values_now(recipe: Recipe) -> Array:

@@ -83,6 +83,11 @@ def check(shard):
     assert_same(shards(model), expected)
     hyperinit.load(model, {name: -values for name, values in stored.items()})
     assert_same(shards(model, sign=-1), expected)
+    hyperinit.verify(model)
+
+    model = shard(init_parameters(deferred(Network), seed=4))
+    hyperinit.load(model, stored)
+    assert_same(shards(model), expected)
 
     model = deferred(Network)
     hyperinit.load(model, stored, defer=True)
@@ -100,8 +105,8 @@ def main():
         assert_same(shards(init_parameters(shard(model), seed=3)), shards(shard(whole(False))))
 
     inputs = np.ones((2, 16), np.float32)
-    outputs = init_parameters(ways[0](deferred(Network)), seed=3)(replicated(inputs))
-    expected = np.hsplit(whole()(Tensor(inputs)).asnumpy(), 2)[communication.get_rank() % 2]
+    outputs = init_parameters(ways[0](deferred(Network, False)), seed=3)(replicated(inputs))
+    expected = np.hsplit(whole(False)(Tensor(inputs)).asnumpy(), 2)[communication.get_rank() % 2]
     np.testing.assert_allclose(outputs.to_local().asnumpy(), expected, atol=1e-6)
 
 

@@ -61,12 +61,18 @@ def main(folder):
             saved[f"{label} {name}"] = parameter.asnumpy().copy()
 
     with hyperinit.init_empty_weights():
-        model, planned, sharded = (Network() for _ in range(3))
+        model, planned, sharded, replicas = (Network() for _ in range(4))
     model.up.weight.layout = model.table.embedding_table.layout = layout("tp", "None")
     model.up.bias.layout, model.down.weight.layout = layout("tp"), layout("None", "tp")
     save("start", init_parameters(model, seed=3))
     train(model, ops.AllReduce())
     save("trained", model)
+
+    hyperinit.verify(model)
+    try:
+        hyperinit.verify(hyperinit.materialize(replicas, seed=communication.get_rank()))
+    except hyperinit.HyperinitError as error:
+        saved["verdict"] = str(error)
 
     plan = hyperinit.ShardPlan(hyperinit.Mesh(tp=2), {"up.weight": hyperinit.Shard(0)})
     save("planned", hyperinit.materialize(planned, seed=3, plan=plan))

@@ -102,6 +102,16 @@ def test_views_follow_a_loaded_weight(dtype):
     assert_same(cell.line.asnumpy(), STORED[1:].diagonal())
 
 
+def test_an_alias_of_a_replaced_parameter_keeps_the_old_values():
+    with deferring():
+        cell = layer(2)
+        cell.alias = cell.weight.data
+    with deferring():
+        cell.weight.set_data(initializer("ones", (6, 4)))
+    hyperinit.materialize(cell)
+    assert (cell.alias.asnumpy() == 2 * cell.weight.asnumpy()).all()
+
+
 def test_parameters_that_were_given_one_memory_share_it():
     model = hyperinit.materialize(
         deferred(changed, deferred(layers), "a.weight.set_data(b.weight)")

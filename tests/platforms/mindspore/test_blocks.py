@@ -23,6 +23,7 @@ from tests.platforms.mindspore.models import (
     holding,
     layer,
     materialized,
+    refused,
     weights,
 )
 
@@ -65,8 +66,8 @@ def rows_of(rank, ranks=2):
     ],
 )
 def test_layers_that_allocate_under_no_init_parameters_hold_no_memory(build):
-    model = copy.deepcopy(deferred(build)).to(mindspore.float16)
-    for parameter in model.get_parameters():
+    for parameter in copy.deepcopy(deferred(build)).get_parameters():
+        parameter.data = parameter.to(mindspore.float16)
         assert parameter.has_init
         assert not parameter.data_ptr()
         assert not any(isinstance(source, Values) for source in walk(pending_recipe(parameter)))
@@ -275,7 +276,7 @@ def test_another_thread_builds_and_compiles_as_usual():
 )
 def test_using_a_deferred_model_is_refused_and_harms_nothing(use, tmp_path):
     dense = deferred(nn.Dense, 4, 3)
-    with pytest.raises(hyperinit.HyperinitError, match=r"(?i)materiali[sz]e"):
+    with refused(r"(?i)materiali[sz]e"):
         use(dense, tmp_path)
     assert_same(materialized(dense), materialized(deferred(nn.Dense, 4, 3)))
 
@@ -293,6 +294,12 @@ def test_a_compiled_function_is_refused_until_the_weights_are_real(mode):
         scaled(Tensor(2.0)).asnumpy()
     expected = materialized(rnn)["weight_ih_l0"] * 2
     assert_same(scaled(Tensor(2.0)).asnumpy(), expected)
+
+
+@pytest.mark.parametrize("take", [Tensor, lambda weight: Tensor(0.0).assign_value(weight)])
+def test_a_tensor_that_takes_a_deferred_ones_memory_unseen_cannot_be_read(take):
+    with pytest.raises(RuntimeError, match="meta"):
+        take(deferred(layer).weight).asnumpy()
 
 
 def test_a_deferred_model_prints():

@@ -23,9 +23,9 @@ def test_the_engine_itself_on_four_ranks():
 
 
 class RowParts(Tensor):
-    """A DTensor whose rows are split between two ranks."""
+    """A DTensor whose rows are split along the second axis of a 2 x 2 mesh."""
 
-    layout = SimpleNamespace(mesh_shape=(2,), tensor_map=(0, -1))
+    layout = SimpleNamespace(mesh_shape=(2, 2), tensor_map=(0, -1))
     device = "CPU"
     local_shape = property(lambda self: self.part.shape)
     shape = property(lambda self: (2 * self.part.shape[0], *self.part.shape[1:]))
@@ -74,8 +74,8 @@ def natively(*args):
 
 
 @pytest.fixture(autouse=True)
-def _second_rank(monkeypatch):
-    monkeypatch.setenv("RANK_ID", "1")
+def _last_rank(monkeypatch):
+    monkeypatch.setenv("RANK_ID", "3")
 
 
 @pytest.mark.parametrize("build", [lambda *args: deferred(layer, *args), natively])
@@ -104,7 +104,7 @@ def test_a_rank_gets_its_rows(build, shard, rows):
 def test_a_resized_parameter_tells_the_number_of_blocks_and_keeps_the_global_fans():
     cell = deferred(layer, "xavier_normal", SHAPE)
     cell.weight.shape, cell.weight.hsdp_init_index = [8, 8], 1
-    cell.weight.set_dtype(cell.weight.dtype)
+    cell.weight.data = cell.weight.data.astype(cell.weight.dtype)
     expected = materialized(deferred(layer, "xavier_normal", SHAPE))["weight"][8:]
     assert_same(materialized(cell)["weight"], expected)
 

@@ -38,8 +38,13 @@ def test_the_recurrent_layers_draw_from_numpy_in_two_ways_only():
 
 def test_a_missing_private_name_gives_an_error_that_names_the_versions(monkeypatch):
     monkeypatch.delattr(*internals.RUN_OPERATOR)
-    internals.check.cache_clear()
     with pytest.raises(hyperinit.HyperinitError, match=r"_run_op.*works with MindSpore 2\.\d+ to"):
+        init_parameters(nn.Cell())
+
+
+def test_an_old_version_gives_that_error_too(monkeypatch):
+    monkeypatch.setattr(mindspore, "__version__", "2.8.0")
+    with pytest.raises(hyperinit.HyperinitError, match=r"2\.8\.0 is too old.*works with"):
         init_parameters(nn.Cell())
 
 

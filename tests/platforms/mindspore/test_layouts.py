@@ -23,8 +23,6 @@ from tests.platforms.mindspore.models import (
     weights,
 )
 
-needs_meta = pytest.mark.skipif(not hasattr(mindspore, "DeviceCtx"), reason="It is new in 2.9.")
-
 GRID = Layout((2, 3), ("dp", "tp"))
 
 
@@ -229,7 +227,6 @@ def test_bad_arguments_are_value_errors(args):
         init_parameters(*args)
 
 
-@needs_meta
 def test_parameters_without_a_pending_initialiser_are_skipped():
     cell = natively_deferred(layer)
     cell.ready = Parameter(Tensor([1.0, 2.0]))
@@ -244,7 +241,6 @@ def test_parameters_without_a_pending_initialiser_are_skipped():
         hyperinit.materialize(cell, seed=0)
 
 
-@needs_meta
 def test_mindspores_own_ways_to_defer_give_our_values():
     def build():
         model = holding(dense=nn.Dense(4, 3), norm=nn.BatchNorm1d(3), table=nn.Embedding(5, 4))

@@ -45,6 +45,11 @@ def test_messages_of_any_length_reach_every_rank(ranks):
         assert list(map(bytes.fromhex, rank["gathered"])) == [b"", bytes(range(256))]
 
 
+def test_every_rank_learns_that_replicas_differ(ranks):
+    assert ranks[0]["verdict"] == ranks[1]["verdict"]
+    assert "Replicas differ on ranks 0, 1: 'up.weight'" in str(ranks[0]["verdict"])
+
+
 def test_every_process_listens_on_loopback_only(ranks):
     for rank in ranks:
         assert set(rank["own addresses"]) == set(rank["scheduler's addresses"]) == {"0100007F"}

@@ -151,5 +151,18 @@ def test_running_statistics_wait_for_the_fill_too(tmp_path):
     assert_same(materialized(norm), weights(saved))
 
 
+def test_a_move_to_the_accelerator_is_left_to_the_fill(monkeypatch):
+    def build():
+        made = mint.empty(6, 4, device="Ascend").normal_(0, 0.01)
+        return holding(weight=Parameter(made.to("Ascend").move_to("Ascend")))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mindspore, "get_current_device", lambda: ("Ascend", 3))
+        cell = deferred(build)
+        with pytest.raises(hyperinit.HyperinitError, match="cannot move to 'GPU'"):
+            cell.weight.move_to("GPU")
+    assert_same(materialized(cell), materialized(deferred(layer)))
+
+
 def test_nothing_is_gathered_without_a_process_group(backend):
     assert backend._all_gather(b"alone") is None

@@ -18,6 +18,7 @@ from tests.platforms.mindspore.models import (
     holding,
     layer,
     materialized,
+    refused,
     weights,
 )
 
@@ -176,7 +177,7 @@ def test_code_that_the_cpu_build_cannot_check(code, same_as):
     ],
 )
 def test_a_write_that_cannot_be_recorded_is_refused(code):
-    with deferring(), pytest.raises(hyperinit.HyperinitError, match="cannot be recorded"):
+    with deferring(), refused("cannot be recorded"):
         run(code, layer())
 
 
@@ -206,7 +207,7 @@ def test_real_values_outside_any_block_make_the_weight_real(code):
 
 
 def test_a_replacement_that_brings_no_new_draw_needs_no_block():
-    cell = run("w.set_data(w.T * 2); cell.to(mindspore.float16)", deferred(layer))
+    cell = run("w.set_data(w.T * 2); w.set_dtype(mindspore.float16)", deferred(layer))
     expected = materialized(deferred(layer))["weight"].T * 2
     assert_same(materialized(cell)["weight"], expected.astype(np.float16))
 
