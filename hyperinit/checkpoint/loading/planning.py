@@ -121,8 +121,10 @@ class _Planner:
         self.plan.missing.append(target)
         policy = self.policies.missing.of(target.own_names)
         if policy == "error" and target in self.optional:
-            self.plan.initial.append(target)
-            return
+            if target.has_values:
+                self.plan.initial.append(target)
+                return
+            policy = "init"
         self.report.missing += target.own_names
         if policy == "init":
             self._initialize(target)

@@ -17,7 +17,7 @@ _skipped: dict[int, dict[str, tuple[Recipe | None, str]]] = {}
 
 def sources(missing: Iterable[Target], loaded: Iterable[Target]) -> dict[Target, str]:
     """For each missing tensor whose recipe shares values with a loaded one's: that one's name."""
-    wanted = {target: recipe for target in missing if (recipe := target.info.recipe)}
+    wanted = {t: recipe for t in missing if (recipe := t.info.recipe) and not t.has_values}
     users: dict[Recipe, list[tuple[str, Recipe]]] = {}
     for target in loaded if wanted else ():
         if recipe := target.info.recipe:
