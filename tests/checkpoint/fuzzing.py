@@ -5,6 +5,7 @@ CI's, set ``HYPERINIT_FUZZ_ROUNDS``.
 """
 
 import contextlib
+import json
 import os
 import random
 import re
@@ -19,6 +20,7 @@ import numpy as np
 
 import hyperinit
 from hyperinit.api.opening import open_contents
+from hyperinit.checkpoint.formats.checksums import check_all
 from hyperinit.checkpoint.formats.plain_values import plain_values
 from hyperinit.checkpoint.stored.contents import Checkpoint
 
@@ -29,7 +31,7 @@ EXTREMES = [b"\0", b"\xff", b"\x7f", b"\xff" * 4, b"\xff\xff\xff\x7f", b"\xff" *
 ZIP_CHECKSUM = re.compile(rb"(PK\x01\x02.{12}).{4}", re.S)
 
 
-def fuzz(*paths, without_checksums=False):
+def fuzz(*paths, split=None, without_checksums=False):
     """Each path is a file or a folder that holds a good checkpoint.
 
     Without the checksums of its zip archives, mutations reach their pickles.
@@ -37,7 +39,7 @@ def fuzz(*paths, without_checksums=False):
     for path in paths if without_checksums else ():
         for file in files_in(path):
             file.write_bytes(ZIP_CHECKSUM.sub(rb"\1\0\0\0\0", file.read_bytes()))
-    command = [sys.executable, __file__, *map(str, paths)]
+    command = [sys.executable, __file__, json.dumps(split or {}), *map(str, paths)]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -69,12 +71,13 @@ def mutated(data, chance):
     return data[: chance.randrange(len(data) + 1)] if chance.random() < 0.05 else data
 
 
-def read_all(path):
+def read_all(path, split):
     contents = open_contents(path)
-    arrays = [np.asarray(tensor) for tensor in Checkpoint(contents, {}).values()]
+    arrays = [np.asarray(tensor) for tensor in Checkpoint(contents, split).values()]
     for read in plain_values(contents).values():
         with contextlib.suppress(hyperinit.HyperinitError):  # Some objects are no plain values.
             read()
+    check_all(contents)
     return arrays
 
 
@@ -86,8 +89,8 @@ def too_slow(*_):
     raise TooSlow
 
 
-def run_mutants(path):
-    assert read_all(path)
+def run_mutants(path, split):
+    assert read_all(path, split)
     files = files_in(path)
     refused = 0
     for seed in range(ROUNDS):
@@ -98,7 +101,7 @@ def run_mutants(path):
         file.write_bytes(mutated(good, chance))
         signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
         try:
-            read_all(path)
+            read_all(path, split)
         except hyperinit.HyperinitError:
             refused += 1
         except BaseException:
@@ -114,6 +117,6 @@ if __name__ == "__main__":
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGVTALRM, too_slow)
     warnings.simplefilter("ignore", hyperinit.HyperinitWarning)
-    for argument in sys.argv[1:]:
-        run_mutants(Path(argument))
+    for argument in sys.argv[2:]:
+        run_mutants(Path(argument), json.loads(sys.argv[1]))
     assert not {"torch", "paddle", "mindspore", "google.protobuf"} & set(sys.modules)

@@ -34,9 +34,16 @@ class Record:
     def check(self) -> None:
         crc = 0
         self.file._will_read(len(self.span), now=True)
-        for start in self.span[::REQUEST_BYTES]:
-            crc = zlib.crc32(self.file.read(start, min(REQUEST_BYTES, self.span.stop - start)), crc)
+        for data in self.covered():
+            crc = zlib.crc32(data, crc)
         self.require(crc)
+
+    def covered(self) -> Iterator[bytes]:
+        return self.bytes_in(self.span)
+
+    def bytes_in(self, span: range) -> Iterator[bytes]:
+        for start in span[::REQUEST_BYTES]:
+            yield self.file.read(start, min(REQUEST_BYTES, span.stop - start))
 
     def require(self, crc: int) -> None:
         if self.crc not in (0, crc):

@@ -5,17 +5,19 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from hyperinit.checkpoint.formats.interface import CheckpointFormat
 from hyperinit.checkpoint.formats.mindspore_save import MindSporeSave
 from hyperinit.checkpoint.formats.mindspore_strategy import Split, is_strategy, read_strategy
-from hyperinit.checkpoint.formats.ranks import require_ranks
+from hyperinit.checkpoint.formats.ranks import are_copies, is_constant, require_ranks
 from hyperinit.checkpoint.formats.safetensors import Safetensors
 from hyperinit.checkpoint.io.damage import damaged, parsing, refuse_stand_in
 from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.io.ranges import Unreadable, files_of
 from hyperinit.checkpoint.stored.chunks import assemble
+from hyperinit.checkpoint.stored.nesting import Keys
 from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of, sizes
 from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, listing, warn
 from hyperinit.core.recipes.base import Recipe
@@ -46,10 +48,16 @@ class MindSporeDistributed(CheckpointFormat):
         for rank, file in enumerate(_latest_files(folders)):
             for name, tensor in _read_rank(file).items():
                 holders[name][rank] = recipe_of(tensor)
+        if _hold_whole_tensors(path, holders, splits):
+            splits = {}
         return {
             name: StoredTensor(_joined(path, name, slices, splits.get(name)), "mindspore")
             for name, slices in holders.items()
         }
+
+    def _plain_values(self, path: CheckpointPath) -> Mapping[Keys, Callable[[], object]]:
+        first = _latest_files(_rank_folders(path)[:1], quiet=True)[0]
+        return _format_of(first)._plain_values(first)
 
 
 def _rank_folders(folder: CheckpointPath) -> list[CheckpointPath]:
@@ -82,7 +90,7 @@ def _read_strategies(folder: CheckpointPath) -> tuple[dict[str, Split], int]:
     return splits, max(needed, default=1)
 
 
-def _latest_files(folders: list[CheckpointPath]) -> list[CheckpointPath]:
+def _latest_files(folders: list[CheckpointPath], *, quiet: bool = False) -> list[CheckpointPath]:
     """Training leaves several steps in each folder. All ranks must have reached the last."""
 
     def step(name: str) -> tuple[int, ...]:
@@ -102,16 +110,45 @@ def _latest_files(folders: list[CheckpointPath]) -> list[CheckpointPath]:
                 f"{files[0]} and {files[-1]} are from different steps. Remove the later step's "
                 "files if saving it was interrupted."
             )
-    if several:
+    if several and not quiet:
         warn(f"{folders[0]} holds several steps. The last is used: {files[0].name}.")
     return files
 
 
+def _format_of(file: CheckpointPath) -> Safetensors | MindSporeSave:
+    return Safetensors() if Safetensors().recognizes(file) else MindSporeSave()
+
+
 def _read_rank(file: CheckpointPath) -> dict[str, StoredTensor]:
     refuse_stand_in(file)
-    format = Safetensors() if Safetensors().recognizes(file) else MindSporeSave()
-    with parsing(file, format.name):
+    with parsing(file, (format := _format_of(file)).name):
         return format.read(file)
+
+
+def _hold_whole_tensors(
+    folder: CheckpointPath, holders: Mapping[str, Mapping[int, Recipe]], splits: Mapping[str, Split]
+) -> bool:
+    """With ``integrated_save=True`` every rank saves whole tensors, and no file says so.
+
+    The sign is that ranks hold equal values where the strategy gives them different slices.
+    """
+    equal = {}
+    for name, slices in holders.items():
+        (first_rank, first), *others = slices.items()
+        if name not in splits or not math.prod(first.shape) or isinstance(first, Unreadable):
+            continue
+        place = partial(splits[name].position, ndim=len(first.shape))
+        if other := next((each for rank, each in others if place(rank) != place(first_rank)), None):
+            if not are_copies([first, other]):
+                return False
+            equal[name] = first
+    if equal and all(map(is_constant, equal.values())):
+        raise CheckpointError(
+            f"The ranks in {folder} hold the same constants for {listing(equal)}, so they may have "
+            "saved slices or whole tensors. If they saved with integrated_save=True, give the path "
+            "of one rank's file. Otherwise merge them with MindSpore."
+        )
+    return bool(equal)
 
 
 def _joined(

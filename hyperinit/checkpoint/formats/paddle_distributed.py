@@ -18,7 +18,7 @@ from hyperinit.checkpoint.io.ranges import FileRange
 from hyperinit.checkpoint.stored.chunks import assemble
 from hyperinit.checkpoint.stored.nesting import Keys, dotted, keys_of
 from hyperinit.checkpoint.stored.tensors import StoredTensor, known_dtype, recipe_of, sizes
-from hyperinit.core.errors import CheckpointError
+from hyperinit.core.errors import CheckpointError, warn
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.core.recipes.base import Recipe
 
@@ -35,11 +35,16 @@ class PaddleDistributed(CheckpointFormat):
 
     def recognizes(self, path: CheckpointPath) -> bool:
         if path.is_folder():
-            return _newest_metadata(path) is not None
+            return bool(_saves_in(path))
         return starts_a_pickle(path.head) and b"paddle.distributed." in path.head[:64]
 
     def read(self, path: CheckpointPath) -> dict[Keys, StoredTensor]:
-        file = _newest_metadata(path) or path
+        *older, file = _saves_in(path) or [path]
+        if older:
+            warn(
+                f"{path} holds {len(older) + 1} saves. The last is read, as in Paddle: "
+                f"{file.name}. To choose, give the path of one such file."
+            )
         with parsing(file, "the metadata of a distributed Paddle checkpoint"):
             metadata = PickleReader(file, stream(file)).read().state
             chunks = _Chunks(file, metadata["storage_metadata"])
@@ -52,10 +57,10 @@ class PaddleDistributed(CheckpointFormat):
             }
 
 
-def _newest_metadata(folder: CheckpointPath) -> CheckpointPath | None:
-    """Saves into one folder are numbered, and Paddle loads the last."""
+def _saves_in(folder: CheckpointPath) -> list[CheckpointPath]:
+    """The metadata of each save into the folder, the last at the end."""
     names = [name for name in folder.names() if re.fullmatch(r"\d{1,18}\.metadata", name)]
-    return folder / max(names, key=lambda name: int(name.partition(".")[0])) if names else None
+    return [folder / name for name in sorted(names, key=lambda name: int(name.partition(".")[0]))]
 
 
 class _Chunks:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,18 +17,27 @@ from hyperinit.checkpoint.io.damage import damaged
 from hyperinit.checkpoint.io.paths import CheckpointPath, stream
 from hyperinit.checkpoint.stored.nesting import Keys
 from hyperinit.checkpoint.stored.tensors import StoredTensor, concat, recipe_of, sizes
+from hyperinit.core.errors import CheckpointError
 
 _NAME_TABLE = "StructuredToParameterName@@"
 _SLICE_TABLE = "UnpackBigParamInfor@@"
+# Two versions and a count of levels, all 0, and the length and start of a tensor's description.
+_BINARY = re.compile(rb"\0{16}[^\0]\0{3}\x08")
 
 
 class PaddleSave(CheckpointFormat):
     name = "paddle"
 
     def recognizes(self, path: CheckpointPath) -> bool:
-        return starts_a_pickle(path.head)
+        return starts_a_pickle(path.head) or bool(_BINARY.match(path.head))
 
     def read(self, path: CheckpointPath) -> dict[Keys, StoredTensor]:
+        if _BINARY.match(path.head):
+            raise CheckpointError(
+                f"{path} is in Paddle's binary format, of use_binary_format=True and "
+                "paddle.jit.save, which does not name its tensors. Load it with Paddle, and save "
+                "a state dict with paddle.save."
+            )
         tree = PickleReader(path, stream(path)).read()
         table = tree if isinstance(tree, dict) else {}
         # Anyone can pickle arrays, so only Paddle's marks prove that they follow its conventions.

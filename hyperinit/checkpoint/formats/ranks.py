@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TypeGuard
 
-from hyperinit.checkpoint.formats.checksums import InRecord
+from hyperinit.checkpoint.formats.checksums import InRecord, Record
 from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.io.ranges import unreadable_in
 from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError
@@ -22,19 +23,29 @@ def require_ranks(
     present = set(ranks)
     if (lost := next((rank for rank in range(count) if rank not in present), None)) is not None:
         raise CheckpointNotFoundError(
-            f"{name_of(lost)} is missing from {folder}, and it is one of {count} ranks' files. "
+            f"{name_of(lost)} is missing from {folder}, which should hold {count} such. "
             "Copy or download it."
         )
     if len(ranks) != count:
         raise CheckpointError(
-            f"{folder} should hold the files of {count} ranks, but has those of {sorted(ranks)}. "
+            f"{folder} should hold {count} shards, but their numbers are {sorted(ranks)}. "
             "Remove those that are repeated, or left from another save."
         )
+
+
+def has_merged_weights(names: Iterable[str]) -> bool:
+    """Whether a folder also holds weights in one piece. Those are then its checkpoint."""
+    return any(name.endswith((".safetensors", ".index.json", "model.bin")) for name in names)
 
 
 def are_copies(recipes: Sequence[Recipe]) -> bool:
     """Whether the tensors are equal: by their checksums if those tell, and else by a sample."""
     return all(_is_copy(recipes[0], other) for other in recipes[1:])
+
+
+def _has_fresh_checksum(recipe: Recipe) -> TypeGuard[InRecord]:
+    """Tools that rewrite safetensors copy the checksum in their metadata, whatever they change."""
+    return isinstance(recipe, InRecord) and type(recipe.record) is Record
 
 
 def _is_copy(first: Recipe, second: Recipe) -> bool:
@@ -43,16 +54,24 @@ def _is_copy(first: Recipe, second: Recipe) -> bool:
     size = math.prod(first.shape)
     if not size or unreadable_in(first) or unreadable_in(second):
         return True
-    if isinstance(first, InRecord) and isinstance(second, InRecord):
+    if _has_fresh_checksum(first) and _has_fresh_checksum(second):
         places = {
             (t.offset - t.record.span.start, t.strides, len(t.record.span)) for t in (first, second)
         }
         fills_record = size * first.dtype.itemsize == len(first.record.span)
         if len(places) == 1 and (fills_record or first.record.crc == second.record.crc):
             return first.record.crc == second.record.crc
-    ends = {(0, min(size, _SAMPLE)), (max(size - _SAMPLE, 0), size)}
-    return all(
-        first.compute(Context(), box).tobytes() == second.compute(Context(), box).tobytes()
-        for start, stop in ends
-        for box in boxes.of_run(first.shape, start, stop)
-    )
+    return _sample(first) == _sample(second)
+
+
+def is_constant(recipe: Recipe) -> bool:
+    """Whether a sample has one value throughout. Such slices are equal without being copies."""
+    sample = b"" if unreadable_in(recipe) else _sample(recipe)
+    return sample[recipe.dtype.itemsize :] == sample[: -recipe.dtype.itemsize]
+
+
+def _sample(recipe: Recipe) -> bytes:
+    size = math.prod(recipe.shape)
+    ends = [(0, min(size, _SAMPLE)), (max(size - _SAMPLE, _SAMPLE), size)]
+    parts = (box for a, b in ends if a < b for box in boxes.of_run(recipe.shape, a, b))
+    return b"".join(recipe.compute(Context(), box).tobytes() for box in parts)

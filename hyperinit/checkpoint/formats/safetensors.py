@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import json
 import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+from hyperinit.checkpoint.formats.checksums import Record, in_record
 from hyperinit.checkpoint.formats.interface import CheckpointFormat
-from hyperinit.checkpoint.io.damage import damaged, read_json
+from hyperinit.checkpoint.io.damage import damaged, parsing, read_json
 from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.io.ranges import quantised
-from hyperinit.checkpoint.stored.tensors import StoredTensor, sizes, stored_at
+from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of, sizes, stored_at
 from hyperinit.core.errors import CheckpointError
+from hyperinit.core.layout.boxes import Shape
+from hyperinit.core.recipes.base import Recipe
 
 SAVED_BY_KEY = "hyperinit.saved_by"
 
@@ -30,6 +36,8 @@ DTYPES = {
 }
 # By the metadata's "format".
 _SAVERS = {"pt": "torch", "pd": "paddle", "paddle": "paddle", "ms": "mindspore"}
+_WEIGHT = re.compile(r"(weight|bias|lora_[AB])$")
+_PADDLE_LIBRARY = re.compile(rb'"(paddlenlp|paddleformers)_version"')
 
 
 class Safetensors(CheckpointFormat):
@@ -41,35 +49,78 @@ class Safetensors(CheckpointFormat):
         return head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{") and any(head[:4])
 
     def read(self, path: CheckpointPath) -> dict[str, StoredTensor]:
-        header_size = int.from_bytes(path.head[:8], "little")
-        header = read_json(path, 8, header_size)
+        tensors, metadata = read_with_metadata(path)
+        for name, corner in corners_in(path, metadata).items():
+            if any(corner):
+                raise CheckpointError(
+                    f"{path} holds only one rank's part of {name[:200]!r}. Put it beside the other "
+                    "ranks' files, under the names that HuggingFaceStorageWriter gave them."
+                )
+        return tensors
+
+
+def read_with_metadata(
+    file: CheckpointPath, *, with_checksum: bool = True, saved_by: str | None = None
+) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
+    with parsing(file, "safetensors"):
+        start = 8 + int.from_bytes(file.read(0, 8), "little")
+        header = read_json(file, 8, start - 8)
         metadata = header.pop("__metadata__", None) or {}
-        saved_by = metadata.get(SAVED_BY_KEY) or _SAVERS.get(metadata.get("format", ""))
-        if saved_by == "unknown":
-            saved_by = None
-        elif not isinstance(saved_by, str | None):
-            raise damaged(path, f"its {SAVED_BY_KEY!r} is not a name")
-        _refuse_one_ranks_parts(path, metadata)
-        spans = {n: sizes(path, e["data_offsets"], bounded=False) for n, e in header.items()}
-        _check_back_to_back(path, spans, 8 + header_size)
-        for name in header.keys() & metadata.keys():
-            if metadata[name] == "Int4":  # how MindSpore marks two values in each byte
-                header[name]["dtype"] = "Int4"
-        return {
-            name: _tensor(path, name, entry, 8 + header_size, saved_by)
-            for name, entry in header.items()
-        }
+        saved_by = saved_by or _saver(file, header, metadata)
+        spans = {n: sizes(file, e["data_offsets"], bounded=False) for n, e in header.items()}
+        _check_back_to_back(file, spans, start)
+        for name, entry in header.items():
+            if metadata.get(name) == "Int4":  # how MindSpore marks two values in each byte
+                entry["dtype"] = "Int4"
+            elif entry["dtype"] == "U16" and saved_by == "paddle" and SAVED_BY_KEY not in metadata:
+                entry["dtype"] = "BF16"  # as Paddle spells it for NumPy
+        recipes = {name: _recipe(file, name, entry, start) for name, entry in header.items()}
+        if with_checksum and (crc := str(metadata.get("crc_num"))).isdecimal():
+            record = _NamesAndValues(file, range(start, file.size), "tensors", int(crc), header)
+            recipes = {name: in_record(recipe, record) for name, recipe in recipes.items()}
+        return {name: StoredTensor(each, saved_by) for name, each in recipes.items()}, metadata
 
 
-def _refuse_one_ranks_parts(file: CheckpointPath, metadata: dict[str, Any]) -> None:
+def corners_in(file: CheckpointPath, metadata: dict[str, Any]) -> dict[str, Shape]:
     """PyTorch's HuggingFaceStorageWriter notes where parts start, but not the whole's shape."""
-    for name, part in json.loads(metadata.get("DCP_SHARDING_INFO", "{}")).items():
-        if any(part["saved_offsets"]):
-            raise CheckpointError(
-                f"{file} holds only one rank's part of {name[:200]!r}. Join the ranks' files with "
-                "torch.distributed.checkpoint: save with save_distributed=True and "
-                "enable_consolidation=True, or use its consolidate_safetensors_files."
-            )
+    with parsing(file, "safetensors"):
+        parts = json.loads(metadata.get("DCP_SHARDING_INFO", "{}"))
+        return {name: sizes(file, part["saved_offsets"]) for name, part in parts.items()}
+
+
+def _saver(file: CheckpointPath, header: dict[str, Any], metadata: dict[str, Any]) -> str | None:
+    if saved_by := metadata.get(SAVED_BY_KEY):
+        if not isinstance(saved_by, str):
+            raise damaged(file, f"its {SAVED_BY_KEY!r} is not a name")
+        return None if saved_by == "unknown" else saved_by
+    if metadata.get("format") != "np":
+        return _SAVERS.get(metadata.get("format", ""))
+    # PaddleNLP writes "np", but so does mindone, whose layout is PyTorch's.
+    if any(e["dtype"] == "U16" and _WEIGHT.search(name) for name, e in header.items()):
+        return "paddle"
+    config = file.parent / "config.json"
+    text = config.read(0, config.size) if config.is_file() and config.size < 1 << 20 else b""
+    return "paddle" if _PADDLE_LIBRARY.search(text) else None
+
+
+@dataclass(frozen=True, eq=False)
+class _NamesAndValues(Record):
+    """MindSpore's ``crc_num`` covers each tensor's name and bytes, in the order of the names."""
+
+    header: dict[str, Any] = field(default_factory=dict)
+
+    def covered(self) -> Iterator[bytes]:
+        for name, entry in sorted(self.header.items()):
+            yield name.encode(errors="replace")
+            span = self.span[slice(*entry["data_offsets"])]
+            if entry["shape"] or entry["dtype"][0] not in "IU":
+                yield from self.bytes_in(span)
+                continue
+            # It calls bytes() on the array, which for an integer scalar gives so many zeros.
+            count = int.from_bytes(self.file.read(span.start, len(span)), "little")
+            if count >> 33:
+                raise damaged(self.file, f"no checksum could have been made of {name[:200]!r}")
+            yield from (bytes(min(1 << 20, count - at)) for at in range(0, count, 1 << 20))
 
 
 def _check_back_to_back(
@@ -86,13 +137,11 @@ def _check_back_to_back(
         raise damaged(file, f"it has {file.size} bytes, and its header covers {data_start + end}")
 
 
-def _tensor(
-    file: CheckpointPath, name: str, entry: Any, data_start: int, saved_by: str | None
-) -> StoredTensor:
+def _recipe(file: CheckpointPath, name: str, entry: Any, data_start: int) -> Recipe:
     shape, (start, stop) = sizes(file, entry["shape"]), entry["data_offsets"]
     if entry["dtype"] not in DTYPES:
-        return StoredTensor(quantised(file, shape, str(entry["dtype"])[:40]), saved_by)
-    tensor = stored_at(file, data_start + start, shape, DTYPES[entry["dtype"]], saved_by=saved_by)
+        return quantised(file, shape, str(entry["dtype"])[:40])
+    tensor = stored_at(file, data_start + start, shape, DTYPES[entry["dtype"]])
     if math.prod(shape) * tensor.dtype.itemsize != stop - start:
         raise damaged(file, f"{name[:200]!r} has {stop - start} bytes for the shape {shape}")
-    return tensor
+    return recipe_of(tensor)

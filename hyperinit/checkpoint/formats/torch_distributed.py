@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
+from hyperinit.checkpoint.formats import megatron, torch_objects
 from hyperinit.checkpoint.formats.interface import CheckpointFormat
-from hyperinit.checkpoint.formats.pickled_values import inert
 from hyperinit.checkpoint.formats.pickles import PickleReader, maker_of, starts_a_pickle
 from hyperinit.checkpoint.formats.safetensors import Safetensors
 from hyperinit.checkpoint.formats.torch_zip import read_archive
@@ -58,27 +58,36 @@ class TorchDistributed(CheckpointFormat):
 
     def recognizes(self, path: CheckpointPath) -> bool:
         if path.is_folder():
-            return bool(_metadata_files(path))
+            return bool(_metadata_files(megatron.last_iteration(path)))
         return starts_a_pickle(path.head) and b"torch.distributed.checkpoint" in path.head[:64]
 
     def read(self, path: CheckpointPath) -> dict[Keys, StoredTensor]:
         tensors: dict[str, _Tensor] = {}
-        files = _metadata_files(path)
+        objects: dict[Keys, torch_objects.Object] = {}
+        files = _metadata_files(path := megatron.last_iteration(path))
         _require_one_whole_save(path, files)
         for file in files:
             with parsing(file, _METADATA):
-                _add_metadata(file, tensors)
+                metadata = PickleReader(file, stream(file)).read().state
+                objects = torch_objects.listed_in(metadata, file) | objects
+                _add_metadata(metadata, file, tensors)
         _check_spans([chunk for tensor in tensors.values() for chunk in tensor.chunks], files[0])
-        return {
+        found = {
             tensor.keys: StoredTensor(_recipe(files[0], name, tensor), "torch")
             for name, tensor in tensors.items()
         }
+        others = megatron.common_tensors(files[0].parent) | torch_objects.tensors_among(objects)
+        return found | {keys: each for keys, each in others.items() if keys not in found}
 
     def _plain_values(self, path: CheckpointPath) -> dict[Keys, Callable[[], object]]:
-        values: dict[Keys, Callable[[], object]] = {}
-        for file in _metadata_files(path):
+        files = _metadata_files(megatron.last_iteration(path))
+        values = megatron.common_values(files[0].parent)
+        for file in reversed(files):
             with parsing(file, _METADATA):
-                values = _values_in_metadata(file) | values
+                listed = torch_objects.listed_in(
+                    PickleReader(file, stream(file)).read().state, file
+                )
+            values |= {keys: each.read for keys, each in listed.items()}
         return values
 
 
@@ -108,8 +117,7 @@ def _require_one_whole_save(folder: CheckpointPath, files: list[CheckpointPath])
             )
 
 
-def _add_metadata(file: CheckpointPath, tensors: dict[str, _Tensor]) -> None:
-    metadata = PickleReader(file, stream(file)).read().state
+def _add_metadata(metadata: Any, file: CheckpointPath, tensors: dict[str, _Tensor]) -> None:
     data_file = cache(file.parent.__truediv__)
 
     def size(value: Any) -> Shape:
@@ -144,25 +152,6 @@ def _add_metadata(file: CheckpointPath, tensors: dict[str, _Tensor]) -> None:
             home, span = data_file(place["relative_path"]), range(start, start + length)
             transformed = bool(place.get("transform_descriptors"))
             tensor.chunks.append(_Chunk(corner, shape, home, span, transformed))
-
-
-def _values_in_metadata(file: CheckpointPath) -> dict[Keys, Callable[[], object]]:
-    """Each value that is no tensor was saved by itself, with ``torch.save``."""
-    metadata = PickleReader(file, stream(file)).read().state
-    nesting, values = metadata.get("planner_data"), dict[Keys, Callable[[], object]]()
-    for index, place in metadata["storage_data"].items():
-        name, at = index.state["fqn"], place.state
-        if maker_of(metadata["state_dict_metadata"].get(name), "torch") == "BytesStorageMetadata":
-            start, length = sizes(file, [at["offset"], at["length"]], bounded=False)
-            keys = keys_of(name, nesting.get(name) if isinstance(nesting, dict) else None)
-            home = file.parent / at["relative_path"]
-            values[keys] = partial(_read_value, home, range(start, start + length))
-    return values
-
-
-def _read_value(file: CheckpointPath, span: range) -> object:
-    with parsing(file, "values that torch.save wrote"):
-        return inert(read_archive(file, span).tree, file)
 
 
 def _check_spans(chunks: list[_Chunk], metadata: CheckpointPath) -> None:

@@ -11,7 +11,7 @@ from functools import cache
 from hyperinit.checkpoint.formats.interface import CheckpointFormat
 from hyperinit.checkpoint.formats.pickled_tensors import tensors_in
 from hyperinit.checkpoint.formats.pickled_values import values_in
-from hyperinit.checkpoint.formats.ranks import are_copies, require_ranks
+from hyperinit.checkpoint.formats.ranks import are_copies, has_merged_weights, require_ranks
 from hyperinit.checkpoint.formats.torch_containers import read_saved
 from hyperinit.checkpoint.formats.torch_joining import wholes_of
 from hyperinit.checkpoint.formats.torch_shards import Held, held_in
@@ -25,7 +25,9 @@ from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, list
 
 _NAME = re.compile(r"(.*rank[_-]?)(\d{1,6})((?!\d)[^:]*\.(?:pt|pth|bin))")
 _COUNT = re.compile(r"(?:world_size_|-of-)(\d{1,6})")
-_NOT_WEIGHTS = re.compile(r"^\.|optim|extra_state|sched|rng|random|scaler|data_?loader")
+_NOT_WEIGHTS = re.compile(
+    r"^\.|optim|extra_state|sched|rng|random|scaler|data_?loader|_states\.pt$"
+)
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,7 @@ class TorchRanks(CheckpointFormat):
 
     def recognizes(self, path: CheckpointPath) -> bool:
         names = path.names()
-        merged = any(name.endswith((".safetensors", ".index.json")) for name in names)
-        return not merged and bool(_weights_among(names))
+        return not has_merged_weights(names) and bool(_weights_among(names))
 
     def read(self, path: CheckpointPath) -> dict[Keys, StoredTensor | Parts]:
         series = self._series(path)

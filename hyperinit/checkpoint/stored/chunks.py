@@ -43,6 +43,22 @@ def assemble(
     return Mosaic(shape, dtype, pieces)
 
 
+def from_runs(shape: Shape, dtype: DType, runs: Sequence[Recipe]) -> Recipe:
+    """The tensor whose elements, in row-major order, are those of flat runs laid end to end.
+
+    Each run is cut at whole rows, so that a column shard of it is still read as one.
+    """
+    pieces, done = [], 0
+    for run in runs:
+        start = done
+        for box in boxes.of_run(shape, start, start + run.shape[0]) if run.shape[0] else ():
+            part = run.window((range(done - start, done - start + boxes.volume(box)),))
+            local = boxes.shape_of(box)
+            pieces.append(Piece(box, part.reshape(local), boxes.whole(local)))
+            done += boxes.volume(box)
+    return pieces[0].recipe if len(pieces) == 1 else Mosaic(shape, dtype, pieces)
+
+
 def _corners(placed: Sequence[Box], dims: Sequence[int]) -> Counter[Shape]:
     """Count the corners of boxes with alternating signs.
 

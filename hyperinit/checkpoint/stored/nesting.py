@@ -22,7 +22,7 @@ _WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "module")
 class Incidental(StoredTensor):
     """A tensor outside any state dict: in a pickled object, say, which may be an untrained model.
 
-    It is taken for a weight only if no state dict is marked as the weights.
+    Such tensors are taken for the weights only where no state dict has a better claim.
     """
 
     __slots__ = ()
@@ -105,7 +105,9 @@ def weights_in(tensors: Mapping[Keys, T], where: object, wanted: Collection[str]
     It is everything also if a ``wanted`` name speaks of what lies beside that key, such as ``ema``.
     """
     in_state_dicts = [keys for keys, each in tensors.items() if not isinstance(each, Incidental)]
-    root = _weights_root(in_state_dicts) or _weights_root(tensors)
+    root = _weights_root(in_state_dicts)
+    if not root and len(tensors) - len(in_state_dicts) > sum(len(k) == 1 for k in in_state_dicts):
+        root = _weights_root(tensors)
     inside = {keys[len(root) :]: t for keys, t in tensors.items() if keys[: len(root)] == root}
     beside = {
         next((key for key, own in zip(keys, root, strict=False) if key != own), "")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
@@ -19,12 +20,14 @@ from hyperinit.core.recipes.base import SCRATCH, Context
 class Parts:
     """What each file holds under one name, in the files' order: slices, or copies.
 
-    ``dim`` is as for `join`, where the format has a rule for this name.
+    ``dim`` is as for `join`, where the format has a rule for this name. Each slice of a fused
+    tensor holds its share of each segment, such as gate and up. ``segments`` has their proportions.
     """
 
     name: str
     tensors: Sequence[StoredTensor]
     dim: int | Literal["unknown"] | None = "unknown"
+    segments: tuple[int, ...] = ()
 
     def shapes(self) -> dict[Shape, int | None]:
         """Each shape that the whole may have, and the ``dim`` for `join` that gives it."""
@@ -45,9 +48,16 @@ class Parts:
                 raise UsageError(f"The parts of {self.name!r} are not copies: they are {shapes}.")
             return self.tensors[0]
         try:
-            return concat(self.tensors, dim)
+            whole = concat(self.tensors, dim)
+            return concat(self._by_segment(dim), dim) if self.segments else whole
         except UsageError as error:
             raise UsageError(f"The parts of {self.name!r} do not fit together. {error}") from None
+
+    def _by_segment(self, dim: int) -> Iterator[StoredTensor]:
+        ends = [0, *itertools.accumulate(self.segments)]
+        for bounds, tensor in itertools.product(itertools.pairwise(ends), self.tensors):
+            start, stop = (tensor.shape[dim] * bound // ends[-1] for bound in bounds)
+            yield tensor[(*[slice(None)] * (dim % len(tensor.shape)), slice(start, stop))]
 
 
 def join_all(dims: Mapping[Parts, int | None], context: Context) -> dict[Parts, StoredTensor]:

@@ -10,6 +10,9 @@ import numpy as np
 import pytest
 
 from hyperinit import HyperinitWarning, open_checkpoint
+from hyperinit.api.opening import open_contents
+from hyperinit.checkpoint.formats.checksums import check_all
+from hyperinit.checkpoint.formats.plain_values import plain_values
 from hyperinit.checkpoint.stored.tensors import chunking_of, saver_of
 from hyperinit.core.dtypes import BFLOAT16
 from hyperinit.core.errors import CheckpointError
@@ -60,6 +63,9 @@ def test_file(tmp_path, crc_check):
     checkpoint = open_checkpoint(tmp_path)
     assert_holds(checkpoint, {**assorted(), "epoch": np.array(3)})
     assert {saver_of(tensor) for tensor in checkpoint.values()} == {"mindspore"}
+    contents = open_contents(tmp_path)
+    assert {keys: read() for keys, read in plain_values(contents).items()} == {("note",): "text"}
+    assert check_all(contents) == crc_check
 
 
 def test_any_tensor_can_come_first(tmp_path):
@@ -71,6 +77,32 @@ def test_safetensors(tmp_path):
     file = save({"weight": random(3, 4)}, tmp_path / "net.safetensors", format="safetensors")
     assert_holds(open_checkpoint(file), {"weight": random(3, 4)})
     assert saver_of(open_checkpoint(file)["weight"]) == "mindspore"
+
+
+def test_the_checksum_of_safetensors(tmp_path):
+    tensors = {"weight": random(3, 4), "bias": random(3), "scalar": np.array(2.5, np.float32)}
+    options = {"format": "safetensors", "crc_check": True, "append_dict": {"epoch": 3}}
+    file = save(tensors, tmp_path / "net.safetensors", **options)
+    assert check_all(open_contents(file)) == 1
+    overwrite(file, file.read_bytes().replace(random(3).tobytes(), bytes(12)))
+    with pytest.raises(CheckpointError, match="checksum"):
+        check_all(open_contents(file))
+
+
+@pytest.mark.parametrize("mode", ["AES-GCM", "AES-CBC", "SM4-CBC"])
+def test_encrypted_files_are_named(tmp_path, mode):
+    file = save({"weight": random(3)}, tmp_path / "net.ckpt", enc_key=b"0" * 16, enc_mode=mode)
+    assert_refused(file, file, "encrypted")
+
+
+def test_a_hash_table_is_listed_and_refused(tmp_path):
+    from mindspore.train.checkpoint_pb2 import Checkpoint
+
+    file, table = save({"weight": random(3)}, tmp_path / "net.ckpt"), Checkpoint()
+    table.value.add(tag="table").maptensor.tensor.add(tensor_type="Int32", tensor_content=b"")
+    overwrite(file, file.read_bytes() + table.SerializeToString())
+    with pytest.raises(CheckpointError, match="a hash table"):
+        np.asarray(open_checkpoint(file)["table"])
 
 
 def test_large_tensors_come_in_records(tmp_path, monkeypatch):
@@ -198,6 +230,43 @@ def test_pipeline_stages(tmp_path):
     assert_holds(open_checkpoint(folder), whole)
 
 
+def test_ranks_that_each_saved_whole_tensors(tmp_path):
+    """That is MindSpore's default, integrated_save=True."""
+    layouts = {"weight": ([2], [0, -1], 0, 0), "bias": ([2], [0], 0, 0)}
+    write_strategy(tmp_path / "strategy.ckpt", layouts)
+    whole = {"bias": np.zeros(8, np.float32), "weight": random(8, 4)}
+    for rank in range(2):
+        save(whole, tmp_path / f"rank_{rank}" / "net.ckpt", append_dict={"note": "text"})
+    assert_holds(open_checkpoint(tmp_path), whole)
+    assert plain_values(open_contents(tmp_path))["note",]() == "text"
+    for rank in range(2):
+        save({"bias": whole["bias"]}, tmp_path / f"rank_{rank}" / "net.ckpt")
+    assert_refused(tmp_path, "slices or whole tensors")
+
+
+@pytest.fixture
+def unified(tmp_path):
+    import mindspore as ms
+
+    strategy = write_strategy(tmp_path / "strategy.ckpt", {"weight": ([2], [0, -1], 0, 0)})
+    whole = whole_model(["weight", "frozen"])
+    for rank, rows in enumerate(np.split(whole["weight"], 2)):
+        file = tmp_path / "ranks" / f"rank_{rank}" / "net.safetensors"
+        save({**whole, "weight": rows}, file, format="safetensors", crc_check=True)
+    folder = tmp_path / "unified"
+    ms.unified_safetensors(str(tmp_path / "ranks"), str(strategy), str(folder), max_process_num=1)
+    return folder, whole
+
+
+def test_unified_safetensors(unified):
+    folder, whole = unified
+    assert_holds(open_checkpoint(folder), whole)
+    assert check_all(open_contents(folder)) == 0
+    assert_notices_bad_file(folder, folder / "part0.safetensors")
+    (folder / "part0.safetensors").unlink()
+    assert_refused(folder, "part0.safetensors is missing")
+
+
 def test_the_last_step_of_training_counts(tmp_path):
     write_strategy(tmp_path / "strategy.ckpt", {"weight": ([2], [0], 0, 0)})
     for rank, step in [(0, 9), (1, 9), (0, 10), (1, 10)]:
@@ -217,8 +286,9 @@ def test_bad_rank_folders(sharded):
     assert_refused(sharded, "rank_7 is missing")
 
 
-def test_fuzz(tmp_path):
-    paths = [save(assorted(), tmp_path / "net.ckpt")]
+def test_fuzz(tmp_path, unified):
+    paths = [save(assorted(), tmp_path / "net.ckpt", append_dict={"note": "text"}), unified[0]]
+    paths.append(tmp_path / "ranks" / "rank_0" / "net.safetensors")
     for strategy in ("strategy.ckpt", "strategy.json"):
         paths.append(tmp_path / strategy.replace(".", "_"))
         write_strategy(paths[-1] / strategy, {"a": ([2], [0, -1], 0, 0), "b": ([2], [-1], 1, 2)})

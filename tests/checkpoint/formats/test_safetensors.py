@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 from hyperinit import open_checkpoint
 from hyperinit.checkpoint.formats.safetensors import DTYPES
 from hyperinit.checkpoint.stored.tensors import dtype_name, saver_of
+from hyperinit.core.dtypes import BFLOAT16
 from hyperinit.core.errors import CheckpointError
 from tests.checkpoint.checks import assert_holds, assert_notices_bad_file, assert_refused
 from tests.checkpoint.fuzzing import fuzz
@@ -49,6 +50,22 @@ def test_no_tensors(file):
 def test_who_saved_it(file, metadata, saver):
     save_file({"a": np.ones(1)}, file, metadata)
     assert saver_of(open_checkpoint(file)["a"]) == saver
+
+
+@pytest.mark.parametrize(
+    ("config", "saver"), [({"paddlenlp_version": "3.0"}, "paddle"), ({"mindone": 1}, None)]
+)
+def test_format_np_is_paddles_only_with_a_sign_of_it(file, config, saver):
+    tokens = {"tokens": np.arange(3, dtype=np.uint16)}
+    save_file(tokens, file, {"format": "np"})
+    assert_holds(open_checkpoint(file), tokens)
+    weight = np.array([0.5, -3], BFLOAT16)
+    save_file({"fc.weight": weight.view(np.uint16)}, file, {"format": "np"})
+    assert_holds(open_checkpoint(file), {"fc.weight": weight})
+    assert saver_of(open_checkpoint(file)["fc.weight"]) == "paddle"
+    save_file({"fc.weight": np.ones(1)}, file, {"format": "np"})
+    file.with_name("config.json").write_text(json.dumps(config))
+    assert saver_of(open_checkpoint(file)["fc.weight"]) == saver
 
 
 def test_bad_files(file):

@@ -274,11 +274,8 @@ def test_over_http(torch, saved_by_ranks, server):
     assert_same(open_checkpoint(f"{server.url}/dcp")["model.grid"], saved_by_ranks[1]["grid"])
 
 
-def test_ranks_safetensors_are_not_taken_for_the_whole(saved_by_ranks):
-    folder = saved_by_ranks[0]
-    for path in (folder / "hf", max((folder / "hf").iterdir())):
-        assert_refused(path, "one rank's part", "consolidate")
-    assert_refused(folder / "st", "SerializationFormat.SAFETENSORS")
+def test_chunks_in_safetensors_are_named(saved_by_ranks):
+    assert_refused(saved_by_ranks[0] / "st", "SerializationFormat.SAFETENSORS")
 
 
 def test_metadata_of_two_saves_or_of_too_few_ranks(saved_by_ranks, tmp_path):

@@ -96,6 +96,16 @@ def test_no_tensor_vanishes(torch, tmp_path, protocol):
     ]
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_tensors_that_a_distributed_checkpoint_saves_as_objects(torch, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save(
+        {"array": np.eye(2), "pair": Pair(1, torch.ones(2)), "step": 1}, checkpoint_id=tmp_path
+    )
+    assert_holds(open_checkpoint(tmp_path), {"array": np.eye(2), "pair.1": np.ones(2, np.float32)})
+
+
 def tied_model(torch):
     nn = torch.nn
     model = nn.Sequential(nn.Embedding(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 4, bias=False))
@@ -114,6 +124,7 @@ def test_a_pickled_module_is_read_as_its_state_dict(torch, tmp_path, zipped, pro
         model,
         {"model": model, "optimizer": optimizer},
         {"model": untrained, "model_state_dict": model.state_dict()},
+        {"model": model, "step": torch.tensor(1)},
         {"app": {"model": model.state_dict()}, "rng": np.random.get_state()},
     ]:
         torch.save(state, file, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)

@@ -1,4 +1,4 @@
-"""One torch.save for each of four real ranks."""
+"""A file for each of four real ranks: from torch.save, and from HuggingFaceStorageWriter."""
 
 import shutil
 
@@ -114,5 +114,33 @@ def test_opening_reads_no_values(saved_by_ranks, monkeypatch):
     assert len(open_contents(saved_by_ranks[0] / "verl").files) == 4
 
 
+@pytest.mark.parametrize("place", ["hf", "hf/shard-00001-model-00002-of-00002.safetensors"])
+def test_safetensors_that_were_not_consolidated(saved_by_ranks, place):
+    folder, whole = saved_by_ranks
+    checkpoint = open_checkpoint(folder / place)
+    assert_holds(checkpoint, {name: whole[name] for name in whole.keys() - {"empty", "transposed"}})
+    assert chunking_of(checkpoint["grid"]) == (4, (0, 1))
+
+
+def test_safetensors_before_and_after_consolidation(saved_by_ranks, copy_of):
+    folder = copy_of("both")
+    expected = {name: saved_by_ranks[1][name] for name in ("ten_rows", "columns")}
+    assert open_contents(folder).format == "safetensors"
+    assert_holds(open_checkpoint(folder / "sharded"), expected)
+    for file in folder.glob("model*"):
+        file.unlink()
+    assert_holds(open_checkpoint(folder), expected)
+
+
+def test_safetensors_of_too_few_ranks(copy_of):
+    folder = copy_of("hf")
+    file = folder / "shard-00002-model-00001-of-00002.safetensors"
+    assert_notices_bad_file(folder, file)
+    alone = file.rename(folder.parent / "model.safetensors")
+    assert_refused(folder, f"{file.name} is missing")
+    assert_refused(alone, "one rank's part")
+
+
 def test_fuzz(copy_of):
+    fuzz(copy_of("hf"))
     fuzz(copy_of("engines"), without_checksums=True)

@@ -36,7 +36,17 @@ state["optimizer"]["param_groups"] = [{"betas": (0.9, 0.99), "params": ["a", "b"
 dcp.save(state, checkpoint_id=folder / "together")
 dcp.save(state, checkpoint_id=folder / "apart", use_collectives=False)
 rows = {name: weights[name] for name in ("ten_rows", "columns")}
-dcp.save(rows, storage_writer=dcp.HuggingFaceStorageWriter(folder / "hf", save_distributed=True))
+numbers = {
+    name: 1 + index % 2 for index, name in enumerate(weights) if name not in ("empty", "transposed")
+}
+for name, options in [
+    ("hf", {"fqn_to_index_mapping": numbers}),
+    ("both", {"enable_consolidation": True}),
+]:
+    writer = dcp.HuggingFaceStorageWriter(folder / name, save_distributed=True, **options)
+    dcp.save(
+        {key: weights[key] for key in numbers} if name == "hf" else rows, storage_writer=writer
+    )
 safetensors = dcp.filesystem.SerializationFormat.SAFETENSORS
 dcp.save(rows, storage_writer=dcp.FileSystemWriter(folder / "st", serialization_format=safetensors))
 torch.save({"grid": weights["grid"]}, folder / f"dtensor{rank}.pt")
