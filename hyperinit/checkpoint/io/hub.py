@@ -271,6 +271,10 @@ class HubPath(CheckpointPath):
             )
         return self._checked(file) if isinstance(file, str) else None
 
+    @property
+    def _version(self) -> object:
+        return self._snapshot.commit
+
     def _checked(self, file: str) -> LocalPath:
         if (local := LocalPath(file)).size != self.size:
             raise CheckpointError(

@@ -83,6 +83,11 @@ class CheckpointPath(ABC):
         """The file on this machine that has the bytes."""
         return None
 
+    @property
+    def _version(self) -> object:
+        """With its name and size, what tells two processes that they have the same bytes."""
+        return self.head
+
     def _will_read(self, size: int, *, now: bool) -> None:  # noqa: B027
         """Notice of a read of values, in a plan or as it begins. A store may download the file."""
 
@@ -145,6 +150,10 @@ class LocalPath(CheckpointPath):
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{self} is not a regular file, so it cannot be read by range.")
         return _identity_of(status)
+
+    @property
+    def _version(self) -> object:
+        return self._identity[1], self.head
 
     @property
     def _local(self) -> LocalPath:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -63,6 +64,13 @@ class InFile(External):
             local.check_unchanged()
 
 
+@dataclass
+class Receiving(Context):
+    """Other ranks send some of the bytes. ``supply`` fills a box from them, or returns false."""
+
+    supply: Callable[[FileRange, Box, Array], bool] = field(kw_only=True)
+
+
 class FileRange(InFile):
     """Elements at ``offset + i * strides[0] + j * strides[1] + ...`` bytes into a file."""
 
@@ -97,6 +105,8 @@ class FileRange(InFile):
         return FileRange(self.file, self.offset, shape, self.dtype, tuple(strides))
 
     def fill(self, box: Box, out: Array, context: Context) -> None:
+        if isinstance(context, Receiving) and context.supply(self, box, out):
+            return
         pairs = list(zip(box, self.strides, strict=True))
         offset = self.offset + sum(span.start * stride for span, stride in pairs)
         steps = [span.step * stride for span, stride in pairs if len(span) > 1]

@@ -138,6 +138,10 @@ class RemotePath(CheckpointPath):
     def _info(self) -> dict[str, Any]:
         return self._describe()
 
+    @property
+    def _version(self) -> object:
+        return [str(self._info.get(key)) for key in _VERSION_KEYS], self.head
+
     def _describe(self) -> dict[str, Any]:
         with explained(self), self._store.filesystem() as filesystem:
             filesystem.invalidate_cache(self._path)

@@ -79,6 +79,10 @@ class WebPath(CheckpointPath):
         size = self._first.version[0]
         return len(self._whole) if self._first.start is None or size is None else size
 
+    @property
+    def _version(self) -> object:
+        return self._url, self._first and self._first.version, self.head
+
     def _require_access(self) -> None:
         landing = self._first or self._at(self._path.rstrip("/") + "/")._page
         if landing and not landing.path.endswith(self._path.rstrip("/") + "/"):
