@@ -77,7 +77,7 @@ def constant(shape: Shape, dtype: DType, value: Any) -> Recipe:
     """A constant, rounded by Paddle's own rules."""
     if value in (0, 1):
         return Constant(shape, dtype, value)
-    return Constant(shape, dtype, to_array(paddle.full([], value, paddle_dtype(dtype))))
+    return Constant(shape, dtype, to_array(internals.scalar(value, paddle_dtype(dtype))))
 
 
 def move(tensor: Any, device: str) -> None:

@@ -58,6 +58,7 @@ def _described(
         recipe = Unknown(shape, tensor.dtype, _NO_INITIALIZER)
     else:
         return  # From `create_tensor`: a slot that an operator fills.
+    home = device_name(record.storage.place) if record and record.storage.place else None
     spec, rank = layouts.layout_of(tensor, name, layer)
     yield TensorInfo(
         name=name,
@@ -77,6 +78,7 @@ def _described(
             if name.startswith(whole)
         ],
         origin=record.origin if record else None,
+        _home=None if home == "cpu" else home,
     )
 
 

@@ -1,8 +1,8 @@
 """How deferred tensors and their layers behave outside a block, where Paddle is not patched.
 
 Copies and casts keep their recipes. What Paddle would get silently wrong raises: without memory,
-``numpy()`` is an empty array and ``item()`` is 0. The guards are attributes of the objects
-themselves, and go when those get their values.
+``numpy()`` is an empty array and ``item()`` is 0. The guards stand on the objects themselves,
+and go when those get their values.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import Any
 import paddle
 
 from hyperinit.platforms.paddle import arrays, internals, records
-from hyperinit.platforms.paddle.records import BLOCKS, FILL_FIRST, Record, outside_blocks
+from hyperinit.platforms.paddle.records import BLOCKS, FILL_FIRST, Record
 from hyperinit.plugins import RecipeError, cast
 
 
@@ -31,11 +31,10 @@ def _record(tensor: Any) -> Record:
 
 def deep_copy(tensor: Any, memo: dict[int, Any]) -> Any:
     original = _record(tensor)
-    with outside_blocks():
-        twin = records.laid_out_like(tensor, internals.without_memory(tensor.shape, tensor.dtype))
-        if isinstance(tensor, internals.Parameter):
-            twin, blank = internals.Parameter(list(tensor.shape), tensor.dtype), twin
-            internals.replace_data(twin, blank)
+    twin = records.laid_out_like(tensor, internals.without_memory(tensor.shape, tensor.dtype))
+    if isinstance(tensor, internals.Parameter):
+        twin, blank = internals.Parameter(list(tensor.shape), tensor.dtype), twin
+        internals.replace_data(twin, blank)
     memo[id(tensor)] = twin
     memo[id(original)] = record = records.attach_copy(twin, original)
     if original.root and (root := memo.get(id(original.root()))) is not None:
@@ -44,23 +43,20 @@ def deep_copy(tensor: Any, memo: dict[int, Any]) -> Any:
     vars(twin).update(copy.deepcopy(attributes, memo))
     twin.name = tensor.name + paddle.utils.unique_name.generate("_deepcopy")
     twin.stop_gradient, twin.persistable = tensor.stop_gradient, tensor.persistable
-    return twin if BLOCKS.current else guard_tensor(twin)
+    return twin if records.RECORDINGS.current else guard_tensor(twin)
 
 
 def cast_in_place(tensor: Any, device: Any, dtype: Any, blocking: bool) -> Any:
     """What `Layer.to` does to each tensor."""
-    with outside_blocks():
-        record = records.record_of(tensor)
-        if record is None or internals.has_memory(tensor):
-            return _PADDLES_CAST(None, tensor, device, dtype, blocking)
-        if device is not None:
-            _refuse_move(tensor)
-        if dtype is not None:
-            records.attach(tensor, cast(record.recipe, arrays.numpy_dtype(dtype)))
-        return tensor
-
-
-_PADDLES_CAST = getattr(paddle.nn.Layer, internals.CAST_METHOD)
+    record = records.record_of(tensor)
+    if BLOCKS.current or record is None or internals.has_memory(tensor):
+        layers_own = getattr(paddle.nn.Layer, internals.CAST_METHOD)
+        return layers_own(None, tensor, device, dtype, blocking)
+    if device is not None:
+        _refuse_move(tensor)
+    if dtype is not None:
+        records.attach(tensor, cast(record.recipe, arrays.numpy_dtype(dtype)))
+    return tensor
 
 
 def _cast(tensor: Any, dtype: Any) -> Any:
@@ -162,7 +158,7 @@ def _guarded(name: str, bound: tuple[weakref.ref[Any], Record], *args: Any, **kw
 _UNBOUND_GUARDS = {name: partial(_guarded, name) for name in _TENSOR_GUARDS}
 
 
-class DeferredParameter(internals.Parameter):  # type: ignore[misc,valid-type]
+class DeferredParameter(internals.Parameter):
     """Unlike a method, ``data`` cannot be guarded on the object itself."""
 
     @property

@@ -72,7 +72,7 @@ TENSOR_METHODS = (
     *("_getitem_dygraph", "_setitem_dygraph", "_getitem_from_offset", "_copy_to"),
     *("_share_underline_tensor_to", "_set_impl", "_new_shared_tensor"),
     *("is_contiguous", "stride", "get_strides", "_offset"),
-    # These are written in Python, and check for storage or write to it by other means.
+    # These are written in Python, and check for memory or write to it by other means.
     *("set_value", "__bool__", "__float__", "__int__", "__index__", "__complex__", "__dlpack__"),
 )
 # What we patch only if it is there, since older versions lack it.
@@ -114,6 +114,11 @@ def has_memory(tensor: Any) -> bool:
 def without_memory(shape: Any, dtype: Any) -> Any:
     kind = core.VarDesc.VarType.DENSE_TENSOR
     return paddle.Tensor(framework.convert_to_proto_type(dtype), list(shape), None, kind, False)
+
+
+def scalar(value: Any, dtype: Any) -> Any:
+    """On the CPU, so that it is rounded alike on every machine."""
+    return paddle._C_ops.full([], value, dtype, paddle.CPUPlace())
 
 
 def replace_data(tensor: Any, source: Any) -> None:
@@ -296,9 +301,9 @@ def lacks_fused_weight(layer: Any) -> bool:
 
 # Where a recurrent layer copies its weights into that one.
 FUSING = (paddle._legacy_C_ops, "coalesce_tensor")
-# The names of `reshard`, which crashes the process on a tensor without storage.
+# The names of `reshard`, which crashes the process on a tensor without memory.
 RESHARDING = [(paddle.distributed, "reshard"), (paddle.distributed.auto_parallel.api, "reshard")]
-# Where a state dict passes on its way to code that skips a tensor without storage, or crashes.
+# Where a state dict passes on its way to code that skips a tensor without memory, or crashes.
 SAVING = [
     (paddle.framework.io, "_safe_save"),
     (sys.modules[paddle.distributed.save_state_dict.__module__], "flatten_state_dict"),

@@ -1,4 +1,4 @@
-"""Where one of Paddle's views lies in the memory that it shares."""
+"""Where one of Paddle's views lies in the storage that it shares."""
 
 from __future__ import annotations
 

@@ -109,3 +109,13 @@ def test_bfloat16_operators_that_only_accelerators_have():
     np.testing.assert_array_equal(floats(layer.lower), floats(layer.mask).T)
     norms = np.linalg.norm(floats(layer.weight_v), axis=1)
     np.testing.assert_allclose(floats(layer.weight_g), norms, rtol=2**-6)
+
+
+def test_a_model_that_is_moved_in_a_block_is_filled_there():
+    paddle.set_device("cpu")
+    try:
+        model = deferred(lambda: holding(moved=nn.Linear(2, 2).to("npu:0"), left=nn.Linear(2, 2)))
+        hyperinit.materialize(model, seed=0)
+    finally:
+        paddle.set_device("npu")
+    assert (places(model.moved), places(model.left)) == ({NPU}, {CPU})

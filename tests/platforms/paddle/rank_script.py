@@ -1,8 +1,7 @@
-"""One rank of test_distributed.py. It runs every check, and prints the name of each that passed."""
+"""One rank of test_distributed.py."""
 
 import copy
 import os
-import traceback
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,7 @@ import hyperinit
 from hyperinit.platforms.paddle import DistributedInputSpec
 from hyperinit.plugins import choice
 from tests.platforms.paddle.models import built, deferred, holding, values
+from tests.ranks import report
 
 CHECKS = {}
 
@@ -412,11 +412,5 @@ def nothing_listens_beyond_loopback():
 
 if __name__ == "__main__":
     dist.init_parallel_env()
-    for name, function in CHECKS.items():
-        try:
-            function()
-        except Exception:
-            print(f"{name} failed:\n{traceback.format_exc()}", flush=True)
-        else:
-            print(f"{name} passed.", flush=True)
+    report(CHECKS)
     dist.barrier()

@@ -205,7 +205,6 @@ MISUSES = {
     "initialize": lambda model, _: model.weight.initialize(),
     "move": lambda model, _: model.to("cpu"),
     "move a wrapper": lambda model, _: nn.Sequential(model).to("cpu"),
-    "move in a block": lambda model, _: deferred(lambda: model.to("cpu")),
     "move a tensor": lambda model, _: model.weight.cpu(),
     "save": lambda model, path: paddle.save(model.state_dict(), str(path / "model.pdparams")),
 }

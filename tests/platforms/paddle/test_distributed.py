@@ -4,6 +4,7 @@ import pytest
 
 from tests.platforms.paddle import rank_script
 from tests.platforms.paddle.launch import run_paddle_ranks
+from tests.ranks import results
 
 
 @pytest.fixture(scope="module", params=[2, 4], ids="{} ranks".format)
@@ -13,5 +14,4 @@ def outputs(request):
 
 @pytest.mark.parametrize("name", rank_script.CHECKS)
 def test_on_every_rank(outputs, name):
-    for output in outputs:
-        assert f"{name} passed." in output, output[output.find(f"{name} failed") :][:3000]
+    assert results(outputs, name) == [None] * len(outputs)

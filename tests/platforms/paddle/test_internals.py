@@ -79,6 +79,11 @@ def test_layer_to_calls_the_method_that_we_replace():
     assert settings == [None, "float16", True]
 
 
+def test_a_devices_place_is_of_the_class_that_replay_replaces():
+    kinds = (paddle.CPUPlace, paddle.CUDAPlace, paddle.XPUPlace, paddle.CustomPlace)
+    assert all(issubclass(kind, internals.Place) for kind in kinds)
+
+
 def test_placements_tell_their_options_in_print():
     assert internals.shard_options(dist.Shard(1, split_factor=3)) == {"dim": 1, "split_factor": 3}
     assert internals.shard_options(dist.Shard(0, shard_order=1)) == {"dim": 0, "shard_order": 1}
