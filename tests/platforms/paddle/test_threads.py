@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 
-import numpy as np
 import paddle
 import pytest
 
@@ -26,10 +25,11 @@ def test_only_the_users_thread_limit_counts(asked, threads):
     assert int(printed.split()[-1]) == threads
 
 
-def test_a_replayed_random_product_has_the_same_bits_on_any_number_of_threads():
-    def product(threads):
-        model = deferred(lambda: holding(w=paddle.randn([700, 3000]) @ paddle.randn([3000, 700])))
-        paddle.base.core.set_num_threads(threads)
-        return hyperinit.materialize(model, seed=0).w.numpy()
-
-    np.testing.assert_array_equal(product(2), product(1))
+def test_a_random_product_is_replayed_on_one_thread(monkeypatch):
+    """Whether its bits would differ on two depends on the processor."""
+    model = deferred(lambda: holding(w=paddle.randn([7, 30]) @ paddle.randn([30, 7])))
+    asked = []
+    monkeypatch.setattr(paddle.base.core, "set_num_threads", asked.append)
+    monkeypatch.setenv("MKL_NUM_THREADS", "2")
+    hyperinit.materialize(model, seed=0)
+    assert asked == [1, 2]
