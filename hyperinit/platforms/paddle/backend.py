@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -23,6 +23,7 @@ from hyperinit.platforms.paddle import (
     internals,
     layouts,
     operands,
+    optimizers,
     records,
 )
 from hyperinit.platforms.paddle.host import FILLED, THIS_STAGE
@@ -136,6 +137,19 @@ class PaddleBackend(Backend):
         with outside_blocks():
             records.write(info.tensor, recipe)
             guards.guard_tensor(info.tensor)
+
+    def _optimizer_state(
+        self, thing: Any, stored: Mapping[str, Any], names: Mapping[int, Sequence[str]]
+    ) -> Any:
+        with outside_blocks():
+            return optimizers.optimizer_state(thing, stored)
+
+    def _broadcast(self, message: Array, sender: int) -> None:
+        words = message.view("int32")
+        with outside_blocks():
+            sent = paddle.to_tensor(words)
+            paddle.distributed.broadcast(sent, sender)
+            words[...] = sent.numpy()
 
     def _all_gather(self, data: bytes) -> list[bytes] | None:
         if not paddle.distributed.is_initialized():

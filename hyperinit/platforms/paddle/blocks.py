@@ -51,18 +51,19 @@ class _Recording(Recording):
 @contextmanager
 def _patches() -> Iterator[None]:
     tensor = paddle.Tensor
-    methods = [(tensor, name, _recorder(name)) for name in internals.TENSOR_METHODS]
+    handlers = [(tensor, name, _recorder(name)) for name in internals.TENSOR_METHODS]
+    handlers += [*constructors.HANDLERS, (*internals.SYNCHRONIZING, pipelines.synchronize)]
     getters = {name: _recorder(name) for name in ("data", "strides", "offset")}
+    getters["place"] = constructors.get_place
     with ExitStack() as stack:
         stack.enter_context(_operators_recorded())
-        for name, handler in {**getters, "place": constructors.get_place}.items():
+        for name, handler in getters.items():
             original = getattr(tensor, name)
             setter = _in_block(original.__set__, _recorder(f"set_{name}"))
             stack.enter_context(
                 patched(tensor, name, property(_in_block(original.__get__, handler), setter))
             )
-        synchronize = (*internals.SYNCHRONIZING, pipelines.synchronize)
-        for owner, name, handler in (*methods, *constructors.HANDLERS, synchronize):
+        for owner, name, handler in handlers:
             if hasattr(owner, name) or name not in internals.OPTIONAL:
                 stack.enter_context(patched(owner, name, _in_block(getattr(owner, name), handler)))
         yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import os
@@ -329,3 +330,44 @@ def placements_of(tensor: Any) -> list[Any]:
     """Paddle does not take back the objects that it gives for a dimension that is split twice."""
     shard = paddle.distributed.Shard
     return [shard(**shard_options(p)) if p.is_shard() else p for p in tensor.placements]
+
+
+def innermost_optimizer(optimizer: Any) -> Any:
+    """Past the wrappers of ``shard_optimizer`` and fleet."""
+    while (inner := getattr(optimizer, "_inner_opt", None)) is not None:
+        optimizer = inner
+    return optimizer
+
+
+def optimized_parameters(optimizer: Any) -> list[Any]:
+    listed = optimizer._parameter_list or ()
+    groups = (each["params"] if isinstance(each, dict) else [each] for each in listed)
+    return [parameter for group in groups for parameter in group if not parameter.stop_gradient]
+
+
+def scheduler_of(optimizer: Any) -> Any:
+    return optimizer._learning_rate
+
+
+def state_after_a_step(
+    optimizer: Any, parameters: list[Any]
+) -> tuple[dict[str, Any], Callable[[], None]]:
+    """The state, with the accumulators that a step would add, and a call that adds them."""
+    inner = innermost_optimizer(optimizer)
+    fields = ["_master_weights", "_already_create_accumulator", "_accumulators"]
+    before = {name: vars(inner)[name] for name in [*fields, "_accumulators_holder"]}
+    after = {name: copy.copy(before[name]) for name in fields}
+    after["_accumulators_holder"] = {}
+    after["_accumulators"].update({k: dict(v) for k, v in before["_accumulators"].items()})
+    # Only the wrapper from shard_optimizer is itself an Optimizer. It shards what it creates.
+    creator = optimizer if isinstance(optimizer, paddle.optimizer.Optimizer) else inner
+    inner.helper = inner.helper or paddle.base.layer_helper.LayerHelper(type(inner).__name__)
+    vars(inner).update(after)
+    try:
+        with paddle.no_grad(), paddle.utils.unique_name.guard():
+            creator._create_accumulators(
+                paddle.base.default_main_program().global_block(), parameters
+            )
+        return inner.state_dict(), lambda: vars(inner).update(after)
+    finally:
+        vars(inner).update(before)

@@ -101,8 +101,9 @@ def warn_of_real_draw(tensor: Any) -> None:
 def _run_real(block: Block, call: Call, tensors: list[Any]) -> Any:
     result = call.run()
     for output in tensors_in(result) if block.defers else ():
-        if internals.has_memory(output) and not any(output is each for each in tensors):
-            viewed = (each for each in tensors if internals.share_memory(each, output))
+        is_new = not any(output is each for each in tensors)
+        if is_new and output.is_dense() and internals.has_memory(output):
+            viewed = (t for t in tensors if t.is_dense() and internals.share_memory(t, output))
             records.note_real(output, next(viewed, None))
     return result
 
@@ -111,7 +112,7 @@ def _needs_values(call: Call) -> bool:
     if call.name == "_getitem_dygraph":
         indices = tensors_in(call.args[1:])
         return any(index.dtype == paddle.bool and operands.use(index) for index in indices)
-    return call.name in _NEEDS_VALUES
+    return call.name in _NEEDS_VALUES or call.name.startswith("sparse_")
 
 
 def _written(call: Call) -> list[Any]:
