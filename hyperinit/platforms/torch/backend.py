@@ -32,15 +32,14 @@ def _device(name: str) -> torch.device:
     return torch.device(name.replace("gpu", "cuda"))
 
 
-@contextmanager
-def _plainly() -> Iterator[None]:
+def _plainly() -> AbstractContextManager[None]:
     """A tensor that is made under the caller's ``inference_mode`` could never be trained."""
-    wants_gradients = torch.is_grad_enabled()
-    with (
-        torch.inference_mode(False),
-        torch.set_grad_enabled(wants_gradients),
-        internals.unrecorded(),
-    ):
+    return _outside_inference() if torch.is_inference_mode_enabled() else internals.unrecorded()
+
+
+@contextmanager
+def _outside_inference() -> Iterator[None]:
+    with torch.inference_mode(False), torch.no_grad(), internals.unrecorded():
         yield
 
 

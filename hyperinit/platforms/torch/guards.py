@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from hyperinit.platforms.torch import internals, records, storages
 from hyperinit.platforms.torch.calls import swapped, tensors_in
-from hyperinit.platforms.torch.initializers import is_being_skipped
+from hyperinit.platforms.torch.initializers import WHOLE
 from hyperinit.platforms.torch.innermost import is_recording
 from hyperinit.plugins import RecipeError, cast
 
@@ -81,7 +81,7 @@ class _Guard:
 
     @property
     def is_meta(self: Any) -> Any:
-        if not is_recording() and is_being_skipped():
+        if internals.caller(WHOLE, "torch.nn.init") and not is_recording():  # It will do nothing.
             torch.autograd.graph.increment_version(self)
         return _plain(self).is_meta
 

@@ -24,9 +24,9 @@ from hyperinit.plugins import Draw, Normal, Recipe, Replay, Sampler, TruncatedNo
 _WITH_FANS = {"kaiming_uniform_", "kaiming_normal_", "xavier_uniform_", "xavier_normal_"}
 _INIT = vars(torch.nn.init)
 # Each of these is one recipe, whatever operators a version of PyTorch makes it of.
-_WHOLE = {internals.TRUNCATED_NORMAL, "orthogonal_", "sparse_", "dirac_"}
+WHOLE = (internals.TRUNCATED_NORMAL, "orthogonal_", "sparse_", "dirac_")
 # In newer versions they all start by asking whether the tensor is on the meta device.
-ALL_ASK_FIRST = all("is_meta" in inspect.unwrap(_INIT[n]).__code__.co_names for n in _WHOLE)
+ALL_ASK_FIRST = all("is_meta" in inspect.unwrap(_INIT[n]).__code__.co_names for n in WHOLE)
 
 
 class _Running(NamedTuple):
@@ -88,17 +88,12 @@ class _Listener:
         return Normal(mean, std)
 
 
-def is_being_skipped() -> bool:
-    """Whether an initialiser is asking ``tensor.is_meta`` in order to do nothing."""
-    return _running(_WHOLE) is not None
-
-
 def running_recipe() -> tuple[torch.Tensor, Recipe, bool] | None:
     """The tensor and the recipe of the running initialiser, if that is recorded as a whole.
 
     With them comes whether the initialiser was given a generator of the model's own.
     """
-    running = _running(_WHOLE)
+    running = _running(WHOLE)
     if running is None:
         return None
     return running.tensor, _recipe(running), internals.is_own_generator(running.generator)

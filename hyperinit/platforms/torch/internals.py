@@ -23,7 +23,6 @@ without_autocast = torch._C._DisableAutocast
 
 TO_COPY, UNSAFE_VIEW = torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_view.default
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 CONVERTER = "_apply"  # the method of Module through which to(), half() and to_empty() all go
 STATE_LOADER = "_load_from_state_dict"
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"  # in torch.nn.init
@@ -172,7 +171,7 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def is_dtensor(tensor: object) -> bool:
-    if type(tensor) in _PLAIN_TYPES:
+    if not hasattr(type(tensor), "to_local"):
         return False
     api = sys.modules.get("torch.distributed.tensor._api")  # Importing it takes a second.
     return isinstance(tensor, getattr(api, "DTensor", ()))

@@ -159,11 +159,11 @@ class TorchRecording(Recording):
                     )
                 storage.kept |= from_parameter
             storage.parameter |= kind == "parameter"
-            if storage.parameter or storage.kept:
-                storages.defer(local)
-            else:
+            if not (storage.parameter or storage.kept):
                 self.follow(local)
                 self.settle(storage)
+            elif not local.is_meta:
+                storages.defer(local)
         held.hold(name, tensor)
 
     def settle_all(self) -> None:
