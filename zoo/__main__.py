@@ -40,7 +40,7 @@ def main() -> int:
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"unknown parts: {', '.join(unknown)}")
     # No configuration may reach for a network, and threads do not survive a fork.
-    os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+    os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TQDM_DISABLE="1")
     os.environ[results.FOLDER_VARIABLE] = str(options.results)
     installed = list(filter(importlib.util.find_spec, FRAMEWORKS))
     chosen = options.parts or installed + [PRETRAINED] * ("torch" in installed)

@@ -36,7 +36,7 @@ _HEADS = (
 def cases() -> list[Case]:
     """The types that an Auto class builds, and all types of a folder that has none of those."""
     with suppress(ImportError):
-        _allow_timm()
+        allow_timm()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     importlib.import_module("transformers.models.llava.modeling_llava")  # What most models import.
@@ -78,7 +78,7 @@ def _shrunk(model_type: str) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
     return last, shrunk(last, CONFIG_MAPPING[model_type]())
 
 
-def _allow_timm() -> None:
+def allow_timm() -> None:
     """Some default backbones come from timm, which transformers refuses without torchvision."""
     import_timm()
     with patch.object(import_utils, "is_torchvision_available", lambda: True):

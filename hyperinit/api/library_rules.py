@@ -39,13 +39,15 @@ def library_rules(
         entries = {key: _saved_by(saved_by, entry) for key, entry in entries.items()}
     models = _models_in(known, model, targets, entries)
     entries, applied = translate(models, targets, entries, known.name)
-    optional = {target.name for each in applied for target in each.optional}
+    optional = {id(target.info.tensor) for each in applied for target in each.optional}
     with ExitStack() as stack:
         for each in applied:
             owner, stored = each.source, each.tensors_in(entries)
             if stack.enter_context(owner.library._untied(owner.model, stored, owner.wanted)):
                 targets = find_targets()
-        yield Translated(targets, entries, {each for each in targets if each.name in optional})
+        yield Translated(
+            targets, entries, {each for each in targets if id(each.info.tensor) in optional}
+        )
 
 
 def kept_in_float32(

@@ -16,11 +16,18 @@ from hyperinit.checkpoint.stored.tensors import StoredTensor
 from hyperinit.core.dtypes import is_floating
 from hyperinit.core.errors import MismatchError
 from hyperinit.core.filling.backend import TensorInfo
-from hyperinit.libraries.lazy_torch import LazyTensor, NeedsValues, run_plainly, stored_of
-from hyperinit.libraries.stand_ins import stand_in
+from hyperinit.libraries.lazy_torch import (
+    LazyTensor,
+    NeedsValues,
+    run_plainly,
+    shape_only,
+    stored_of,
+)
+from hyperinit.libraries.stand_ins import as_built, stand_in
 from hyperinit.platforms.torch.arrays import as_tensor
 
 _PROMPT = "prompt_embeddings"
+_EMBEDDINGS = ("embedding.weight", "frozen_embedding", "trainable_embedding")
 _SAVED_UNDER = "base_model.model."
 
 
@@ -42,15 +49,31 @@ class Peft(Library):
             result = _layers(model, tensors, wanted, adapter)
         if not result:
             return tensors
-        # The base keeps its weights, unless it has none but its initialiser's.
-        kept = {
-            name: None
-            for name, info in wanted.items()
-            if (info.recipe is None or info.recipe.external) and adapter not in name.split(".")
-        }
-        others = model.peft_config.keys() - {adapter}
-        kept |= {name: None for name in wanted if others.intersection(name.split("."))}
-        return kept | result
+        saved = _saved_by_peft(model, adapter, wanted)
+        return (
+            dict.fromkeys(name for name in wanted.keys() - saved if _may_stay(wanted[name]))
+            | result
+        )
+
+
+def _may_stay(info: TensorInfo) -> bool:
+    """What an adapter's file does not hold keeps its values, unless those are only random."""
+    return info.recipe is None or info.recipe.external or not info.recipe.random
+
+
+def _saved_by_peft(model: Any, adapter: str, wanted: Mapping[str, TensorInfo]) -> set[str]:
+    """The names that a complete file of this adapter supplies."""
+    if model.peft_config[adapter].is_prompt_learning:
+        return set()
+    names = {id(info.tensor): name for name, info in wanted.items()}
+    state = {k: names[id(t)] for k, t in model.state_dict(keep_vars=True).items() if id(t) in names}
+    shapes = {k: shape_only(wanted[n].spec.shape, wanted[n].spec.dtype) for k, n in state.items()}
+    choose = partial(peft.get_peft_model_state_dict, model, save_embedding_layers=False)
+    try:
+        saved = set(map(id, run_plainly(partial(choose, adapter_name=adapter), shapes).values()))
+    except (NotImplementedError, RuntimeError):  # The method looks at values when it saves.
+        return {name for name in wanted if adapter in name.split(".")}
+    return {name for key, name in state.items() if id(shapes[key]) in saved}
 
 
 def _adapter_for(model: Any, tensors: Mapping[str, StoredTensor]) -> str | None:
@@ -68,8 +91,8 @@ def _prompt(
     encoder, start = f"prompt_encoder.{adapter}.", 0
     result = {encoder + key if encoder + key in wanted else key: t for key, t in tensors.items()}
     prompt = result.pop(_PROMPT)
-    names = [name for name in wanted if name.startswith(encoder) and "embedding" in name]
-    for name in sorted(names, key=lambda each: "frozen" not in each):
+    names = [encoder + leaf for leaf in _EMBEDDINGS if encoder + leaf in wanted]
+    for name in names:
         end = start + wanted[name].spec.shape[0] if len(names) > 1 else None
         result[name], start = prompt[start:end], end or 0
     return result
@@ -85,8 +108,8 @@ def _layers(
         for segments in (name.split(".") for name in wanted)
         if adapter in segments
     } - {"modules_to_save"}
-    own = {key for key in tensors if holders.intersection(key.split("."))}
-    if not own or any(adapter in key.split(".") for key in own):
+    own = {key for key in tensors if any(holder in key for holder in holders)}
+    if any(adapter in key.split(".") for key in own) or not (own or _is_configured(tensors)):
         return {}
     here, elsewhere = _in_own_numbers(tensors, wanted)
     rule = partial(_as_peft_loads, model, adapter)
@@ -94,7 +117,9 @@ def _layers(
         # Integers are indices, which some methods keep outside their tensors.
         results = run_plainly(rule, _lazy_unless(here, lambda _, t: not is_floating(t.dtype)))
     except NeedsValues:
-        results = run_plainly(rule, _lazy_unless(here, lambda k, _: holders & {*k.split(".")}))
+        results = run_plainly(
+            rule, _lazy_unless(here, lambda key, _: key in own or key not in tensors)
+        )
 
     names = {id(info.tensor): name for name, info in wanted.items()}
     state = model.state_dict(keep_vars=True)
@@ -103,6 +128,13 @@ def _layers(
         stored = stored_of(tensor)
         elsewhere[names.get(id(state.get(key))) or keys.get(id(stored), key)] = stored
     return elsewhere
+
+
+def _is_configured(tensors: Mapping[str, StoredTensor]) -> bool:
+    """For the few methods whose tensors do not bear the adapter's name."""
+    folder = folder_of(tensors.values())
+    under_a_wrapper = all(key.startswith("base_model.") for key in tensors)
+    return under_a_wrapper and folder is not None and (folder / "adapter_config.json").is_file()
 
 
 def _lazy_unless(tensors: Mapping[str, StoredTensor], read: Any) -> dict[str, torch.Tensor]:
@@ -123,7 +155,7 @@ def _in_own_numbers(
     for name, info in wanted.items():
         whole = name.split(".")
         own = info.name.split(".")[-len(whole) :]
-        if own != whole:
+        if own != whole and not any(alias.endswith(name) for alias in info.aliases):
             end = 1 + max(
                 n for n, pair in enumerate(zip(own, whole, strict=False)) if len({*pair}) > 1
             )
@@ -149,10 +181,10 @@ def _as_peft_loads(
         "load_state_dict": lambda state, **_: given.update(state),
         # PEFT would cut the tensors for a sharded model, and only reads the names otherwise.
         "named_parameters": lambda: ((name, None) for name, _ in model.named_parameters()),
-        "resize_modules_by_rank_pattern": partial(_refuse_other_ranks, model, tensors),
+        "resize_modules_by_rank_pattern": _refuse_other_ranks,
     }
-    if hasattr(model, "get_base_model"):
-        changes["get_base_model"] = lambda: _as_built(model.get_base_model())
+    if isinstance(model, peft.PeftModel):
+        changes["get_base_model"] = lambda: as_built(model.get_base_model())
     try:
         peft.set_peft_model_state_dict(stand_in(model, **changes), tensors, adapter)
     except MismatchError:
@@ -166,13 +198,7 @@ def _as_peft_loads(
     return given
 
 
-def _as_built(base: Any) -> Any:
-    from hyperinit.libraries.transformers.rules5 import as_built
-
-    return as_built(base)
-
-
-def _refuse_other_ranks(model: Any, tensors: object, ranks: Mapping[str, Any], _: str) -> None:
+def _refuse_other_ranks(*_: object) -> None:
     raise MismatchError(
         "This AdaLoRA adapter was pruned, and PEFT rebuilds its layers in other shapes while it "
         "loads. Load it with PeftModel.from_pretrained, which also works in a block."

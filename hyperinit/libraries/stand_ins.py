@@ -26,3 +26,13 @@ def stand_in(module: Any, **attributes: object) -> Any:
     double: Any = object.__new__(built)
     vars(double).update(vars(module), **attributes)
     return double
+
+
+def as_built(model: Any) -> Any:
+    """A model whose configured submodels have their own classes again, and no wrappers' names."""
+    inner = [
+        (prefix.rstrip("."), stand_in(layer))
+        for prefix, layer in layers_of(model)
+        if "config" in vars(layer)
+    ]
+    return stand_in(model, named_modules=lambda **_: iter(inner))

@@ -26,6 +26,7 @@ _NEEDS: dict[str, dict[str, Any]] = {
     "LN_TUNING": {"target_modules": ["input_layernorm"]},
     "MISS": {"r": 4},
     "OFT": {"oft_block_size": 8},
+    "SHADOW": {"target_modules": None},
     "PSOFT": {"r": 4},
     "P_TUNING": {"encoder_hidden_size": 16},
     "RANDLORA": {"r": 4},

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -26,13 +25,7 @@ class LibraryModel:
     model: Any
     prefix: str  # what stands before those names in the whole model
     targets: dict[str, Target]
-
-    @cached_property
-    def wanted(self) -> dict[str, TensorInfo]:
-        return {
-            name: replace(target.infos[target.names.index(self.prefix + name)], spec=target.spec)
-            for name, target in self.targets.items()
-        }
+    wanted: dict[str, TensorInfo]
 
 
 @dataclass
@@ -45,10 +38,25 @@ class Translation:
     added: dict[str, StoredTensor]
     optional: set[Target]  # The library's loader does without them.
     supplied: int  # how many of the model's tensors the checkpoint then holds
-    complete: bool  # No other prefix could do better.
+    used: set[str]  # the keys that it changes, or that fit as they are
+
+    def is_preempted_by(self, other: Translation) -> bool:
+        """Two libraries may own one model, and then each takes what the other leaves as it is."""
+        if self.source.prefix == other.source.prefix:
+            return not self.removed.isdisjoint(other.removed)
+        return not self.used.isdisjoint(other.used)
 
     def applied_to(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
         return {key: each for key, each in entries.items() if key not in self.removed} | self.added
+
+    def moved_to_the_model(self, entries: Mapping[str, Entry]) -> Translation:
+        """With the model's own prefix, for a whole model whose names would mislead `bridge`."""
+        prefix, tensors = self.source.prefix, self.tensors_in(self.applied_to(entries))
+        names = [name for name in tensors if name in self.source.targets]
+        removed = self.removed | {self.prefix + name for name in names}
+        added = {key: each for key, each in self.added.items() if key not in removed}
+        added |= {prefix + name: tensors[name] for name in names}
+        return replace(self, prefix=prefix, removed=removed, added=added)
 
     def tensors_in(self, entries: Mapping[str, Entry]) -> dict[str, StoredTensor]:
         return _under(self.prefix, entries)
@@ -70,23 +78,40 @@ def library_models(
         if not found and (folder := folder_of(_under("", entries).values())):
             whole = library._whole_model([layer for _, layer in layers], folder)
             if whole is not None:
-                by_name = {name: target for target in targets for name in target.names}
-                yield LibraryModel(library, whole, "", by_name)
+                yield _with_tensors(library, whole, "", _named(targets))
 
 
 def _placed(library: Library, model: Any, prefix: str, targets: Sequence[Target]) -> LibraryModel:
     """``rename`` may give the model another prefix, and its layers other numbers."""
-    inside: dict[str, Target] = {}
+    inside = [each for each in _named(targets) if each[2].name.startswith(prefix)]
     prefixes: Counter[str] = Counter()
-    for target in targets:
-        for info, name in zip(target.infos, target.names, strict=True):
-            if info.name.startswith(prefix):
-                inside[name] = target
-                depth = info.name.count(".") - prefix.count(".") + 1
-                prefixes["".join(f"{segment}." for segment in name.split(".")[:-depth])] += 1
-    renamed = max(prefixes, key=prefixes.__getitem__, default=prefix)
-    own = {name[len(renamed) :]: each for name, each in inside.items() if name.startswith(renamed)}
-    return LibraryModel(library, model, renamed, own)
+    for name, _, info in inside:
+        depth = info.name.count(".") - prefix.count(".") + 1
+        prefixes["".join(f"{segment}." for segment in name.split(".")[:-depth])] += 1
+    return _with_tensors(
+        library, model, max(prefixes, key=prefixes.__getitem__, default=""), inside
+    )
+
+
+def _named(targets: Sequence[Target]) -> list[tuple[str, Target, TensorInfo]]:
+    """Two wrappers around one layer may give their tensors one name. Those go by their aliases."""
+    uses = Counter(name for target in targets for name in set(target.names))
+    return [
+        (info.aliases[0] if uses[name] > 1 and info.aliases else name, target, info)
+        for target in targets
+        for info, name in zip(target.infos, target.names, strict=True)
+    ]
+
+
+def _with_tensors(
+    library: Library, model: Any, prefix: str, named: Iterable[tuple[str, Target, TensorInfo]]
+) -> LibraryModel:
+    found = LibraryModel(library, model, prefix, {}, {})
+    for name, target, info in named:
+        if name.startswith(prefix):
+            found.targets[name[len(prefix) :]] = target
+            found.wanted[name[len(prefix) :]] = replace(info, spec=target.spec)
+    return found
 
 
 def translate(
@@ -100,19 +125,24 @@ def translate(
     One model's rules may happen to fit another's checkpoint. So the translation that supplies the
     most goes first, and none is applied that leaves fewer of the whole model's tensors matched.
     """
-    names = {name: target for target in targets for name in target.names}
+    names = {name: target for name, target, _ in _named(targets)}
 
     def matched(keys: Collection[str]) -> int:
         return len({names[name] for name in bridge(names, keys).pairs})
 
-    offers = filter(None, [_best(model, names, entries, backend) for model in models])
-    applied, spent = [], set[str]()
+    offers = [offer for model in models if (offer := _best(model, names, entries, backend))]
+    applied: list[Translation] = []
     for offer in sorted(offers, key=lambda each: -each.supplied):
+        if any(offer.is_preempted_by(earlier) for earlier in applied):
+            continue
+        rivals = [each for each in offers if each.source.prefix != offer.source.prefix]
+        alone = all(rival.supplied != offer.supplied for rival in rivals)
+        if alone and not offer.prefix.endswith(offer.source.prefix):
+            moved = offer.moved_to_the_model(entries)
+            offer = max(offer, moved, key=lambda each: matched(each.applied_to(entries)))
         changed = offer.applied_to(entries)
-        same_keys = offer.removed == offer.added.keys()
-        if spent.isdisjoint(offer.removed) and (same_keys or matched(changed) >= matched(entries)):
+        if changed.keys() == entries.keys() or matched(changed) >= matched(entries):
             entries = changed
-            spent |= offer.removed
             applied.append(offer)
     return entries, applied
 
@@ -125,6 +155,7 @@ def _best(
     outer = [path for path in paths if all(key.startswith(path) for key in entries)]
     others = set(names) - {model.prefix + name for name in model.targets}
     offered = {key: entry for key, entry in entries.items() if key not in others}
+    needed = len({target for target in model.targets.values() if target.info.persistent})
     best, errors = None, []
     for prefix in dict.fromkeys(each for start in outer for each in (start + model.prefix, start)):
         tensors = _under(prefix, offered if prefix.endswith(model.prefix) else entries)
@@ -135,7 +166,7 @@ def _best(
             continue
         if offer and offer.supplied > (best.supplied if best else 0):
             best = offer
-            if best.complete:
+            if best.supplied >= needed or len(best.used) == len(entries):
                 break
     if errors and best is None:
         raise errors[0]
@@ -156,9 +187,8 @@ def _translation(
     present = {name for name, tensor in result.items() if tensor is not None}
     supplied = {model.targets[name] for name in present & model.targets.keys()}
     optional = {model.targets[name] for name in (result.keys() - present) & model.targets.keys()}
-    needed = {target for target in model.targets.values() if target.info.persistent}
-    complete = needed <= supplied or present <= model.targets.keys()
-    return Translation(model, prefix, removed, added, optional, len(supplied), complete)
+    used = removed | {prefix + key for key in tensors if key in model.targets}
+    return Translation(model, prefix, removed, added, optional, len(supplied), used)
 
 
 def _under(prefix: str, entries: Mapping[str, Entry]) -> dict[str, StoredTensor]:

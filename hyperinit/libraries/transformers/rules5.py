@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, conversion_mapping
+from transformers import conversion_mapping
 from transformers import core_model_loading as core
 from transformers.utils.loading_report import LoadStateDictInfo
 
@@ -18,19 +18,9 @@ from hyperinit.core.dtypes import DType
 from hyperinit.core.errors import MismatchError, listing
 from hyperinit.core.layout.specs import TensorSpec
 from hyperinit.libraries.lazy_torch import run_plainly, run_rule, shape_only
-from hyperinit.libraries.stand_ins import layers_of, stand_in
+from hyperinit.libraries.stand_ins import as_built, stand_in
 from hyperinit.libraries.transformers.sources import Source
 from hyperinit.platforms.torch.arrays import torch_dtype
-
-
-def as_built(model: Any) -> Any:
-    """The model without the classes and the wrappers' names that were added since."""
-    inner = {
-        prefix.rstrip("."): stand_in(layer)
-        for prefix, layer in layers_of(model)
-        if isinstance(layer, PreTrainedModel)
-    }
-    return stand_in(model, named_modules=lambda **_: iter(inner.items()))
 
 
 def sources(

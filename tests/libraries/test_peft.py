@@ -1,0 +1,155 @@
+"""Adapters, against PEFT's own loader."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+import hyperinit
+from hyperinit.core.errors import MismatchError
+from tests.libraries.small_models import (
+    assert_same,
+    deferred,
+    llama,
+    mixtral,
+    saved,
+    since_version_5,
+)
+from zoo.pretrained.compare import moved, one_of_several_ranks
+
+pytestmark = pytest.mark.backend("torch")
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    saved(llama(), folder := tmp_path_factory.mktemp("llama"))
+    return folder
+
+
+def adapted(base, kind=AutoModelForCausalLM, name="default", **options):
+    return peft.get_peft_model(kind.from_pretrained(base), peft.LoraConfig(r=4, **options), name)
+
+
+def trained(model, folder):
+    moved(model, only_trainable=True).save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"use_dora": True}, {"init_lora_weights": "pissa"}, {"init_lora_weights": "olora"}],
+    ids=["DoRA", "PiSSA", "OLoRA"],
+)
+def test_an_adapter_that_is_computed_from_the_pretrained_weights(base, options):
+    model = hyperinit.materialize(deferred(lambda: adapted(base, **options)), seed=0)
+    expected = adapted(base, **options).state_dict()
+    for name, tensor in model.state_dict().items():
+        if not ("use_dora" in options and "lora_A" in name):  # That one is random.
+            torch.testing.assert_close(tensor, expected[name], msg=name)
+
+
+def test_a_trained_head_and_doras_magnitudes(base, tmp_path):
+    def build():
+        return adapted(base, AutoModelForSequenceClassification, task_type="SEQ_CLS", use_dora=True)
+
+    expected, model = trained(build(), tmp_path), build()
+    frozen = model.score.original_module.weight.clone()
+    hyperinit.load(model, tmp_path)
+    assert torch.equal(model.score.original_module.weight, frozen)
+    expected.score.original_module.weight.copy_(frozen)
+    assert_same(model, expected)
+
+
+def test_a_base_that_is_only_random_is_an_error(base, tmp_path):
+    expected = trained(adapted(base), tmp_path)
+    model = deferred(lambda: peft.get_peft_model(llama(), peft.LoraConfig(r=4)))
+    with pytest.raises(MismatchError, match="embed_tokens"):
+        hyperinit.load(model, tmp_path)
+    hyperinit.load(model, base, missing="skip")
+    hyperinit.load(model, tmp_path)
+    assert_same(model, expected)
+
+
+def test_an_adapter_of_another_kind_is_an_error(base, tmp_path):
+    trained(adapted(base), tmp_path)
+    with pytest.raises(MismatchError, match="lora_magnitude_vector"):
+        hyperinit.load(adapted(base, use_dora=True), tmp_path)
+    with pytest.raises(MismatchError, match=r"lacks.*lm_head"):
+        hyperinit.load(adapted(base, modules_to_save=["lm_head"]), tmp_path)
+
+
+def test_a_named_adapter_beside_the_default(base, tmp_path):
+    expected = trained(adapted(base, name="french"), tmp_path).state_dict()
+    model = adapted(base)
+    model.add_adapter("french", peft.LoraConfig(r=4))
+    report = hyperinit.load(model, tmp_path / "french")
+    assert all(".french." in name for name in report.loaded)
+    assert all(torch.equal(model.state_dict()[name], expected[name]) for name in expected)
+
+
+def test_a_whole_state_is_no_adapter(base):
+    def build():
+        return adapted(base, modules_to_save=["lm_head"])
+
+    expected = moved(build())
+    hyperinit.load(model := deferred(build), expected.state_dict())
+    assert_same(model, expected)
+
+
+def test_a_stage_gets_its_own_layers_adapters(base, tmp_path):
+    expected = trained(adapted(base), tmp_path)
+    stage = adapted(base)
+    inner = stage.get_base_model().model
+    inner.layers = inner.layers[1:3]
+    rename = {"model.layers.0": "model.layers.1", "model.layers.1": "model.layers.2"}
+    hyperinit.load(stage, tmp_path, rename=rename, unexpected="ignore")
+    assert_same(inner.layers, expected.get_base_model().model.layers[1:3])
+
+
+def test_from_pretrained_of_an_adapters_folder(base, tmp_path):
+    trained(adapted(base), tmp_path)
+    model = deferred(lambda: AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert_same(hyperinit.materialize(model), AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+@since_version_5
+def test_an_adapter_from_before_experts_were_stacked(tmp_path):
+    saved(mixtral(num_local_experts=2, num_hidden_layers=1), tmp_path / "base")
+    config = peft.LoraConfig(r=2, target_modules=["w1", "w2", "w3"])
+    config.save_pretrained(tmp_path)
+    sizes = {"w1": (32, 48), "w2": (48, 32), "w3": (32, 48)}
+    tensors = {
+        f"base_model.model.model.layers.0.block_sparse_moe.experts.{n}.{w}.lora_{side}.weight": each
+        for n in range(2)
+        for w, (fan_in, fan_out) in sizes.items()
+        for side, each in {"A": torch.randn(2, fan_in), "B": torch.randn(fan_out, 2)}.items()
+    }
+    save_file(tensors, tmp_path / "adapter_model.safetensors", {"format": "pt"})
+
+    def pretrained():
+        return AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+
+    expected = peft.PeftModel.from_pretrained(pretrained(), tmp_path)
+    assert any(each.any() for name, each in expected.named_parameters() if "lora_B" in name)
+    model = deferred(lambda: peft.get_peft_model(pretrained(), config))
+    with one_of_several_ranks():
+        fully_shard(model.get_base_model().model)
+        hyperinit.load(fully_shard(model), tmp_path / "adapter_model.safetensors")
+        assert_same(model, expected)
+
+
+def test_the_example_without_a_hub(tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "pretrained_lora.py"
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, example], env=offline, text=True)
+    assert "saved in its place" in output
+    ours, theirs = re.search(r"first loss: (\S+) .*: (\S+)\)", output).groups()
+    assert ours == theirs
