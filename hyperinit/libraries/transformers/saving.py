@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from transformers import modeling_utils
 
@@ -25,6 +25,7 @@ class Saved(NamedTuple):
     tensors: dict[str, StoredTensor]  # in the order that decides the shards
     parameters: int
     max_shard_size: str
+    storages: dict[str, tuple[int, int]]  # by name: which storage, and how many elements it has
 
 
 def as_saved(folder: CheckpointPath, tensors: Mapping[str, StoredTensor]) -> Saved:
@@ -55,7 +56,21 @@ def as_saved(folder: CheckpointPath, tensors: Mapping[str, StoredTensor]) -> Sav
             kept[name] = tensor
     ordered = {name: kept[name] for name in model.state_dict() if name in kept}
     size = inspect.signature(model.save_pretrained).parameters["max_shard_size"].default
-    return Saved(Transformers().to_files(model, ordered), model.num_parameters(), size)
+    files = Transformers().to_files(model, ordered)
+    return Saved(files, model.num_parameters(), size, _storages(model, ordered))
+
+
+def _storages(model: Any, names: Collection[str]) -> dict[str, tuple[int, int]]:
+    """Experts come out as views of one storage, which ``save_pretrained`` keeps in one shard."""
+    if (revert := getattr(modeling_utils, "revert_weight_conversion", None)) is None:
+        return {}
+    state = model.state_dict()
+    views = revert(model, {name: state[name] for name in names})
+    storages = {name: view.untyped_storage() for name, view in views.items()}
+    return {
+        name: (id(storage), storage.nbytes() // views[name].element_size())
+        for name, storage in storages.items()
+    }
 
 
 def _problems(
