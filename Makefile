@@ -14,7 +14,7 @@
 PYTHON ?= python3
 JOBS ?= 2
 FRAMEWORKS := torch mindspore paddle
-BACKENDS := torch none mindspore paddle all devices flax
+BACKENDS := torch none mindspore paddle all devices flax extras
 
 # Python compiles the few modules that are imported, so pip need not compile them all.
 INSTALL := -m pip install -qq --no-compile --disable-pip-version-check
@@ -33,6 +33,7 @@ help:
 
 demo: .venv-torch/ready
 	.venv-torch/bin/python examples/demo.py
+	.venv-torch/bin/python examples/pretrained_lora.py
 
 zoo: .venv-all/ready
 	.venv-all/bin/python -m zoo $(ARGS)
@@ -77,6 +78,11 @@ test-all: .venv-all/ready
 test-flax: .venv-flax/ready
 	HYPERINIT_TEST_BACKENDS=torch,flax .venv-flax/bin/python -m pytest -q examples/hyperinit-flax $(ARGS)
 
+EXTRAS_TESTS := tests/checkpoint/formats/test_trainers.py tests/checkpoint/loading/test_torchao.py \
+	tests/libraries/test_diffusers.py tests/platforms/torch/test_other_engines.py
+test-extras: .venv-extras/ready
+	HYPERINIT_TEST_BACKENDS=torch .venv-extras/bin/python -m pytest -q $(EXTRAS_TESTS) $(ARGS)
+
 clean:
 	rm -rf .venv-* build dist wheelhouse
 
@@ -112,6 +118,10 @@ endef
 .venv-flax/ready: .venv-torch/ready examples/hyperinit-flax/pyproject.toml
 	$(call extend,flax,torch none)
 	.venv-flax/bin/python $(INSTALL) --editable examples/hyperinit-flax
+	@touch $@
+
+.venv-extras/ready: .venv-torch/ready
+	$(call extend,extras,torch none)
 	@touch $@
 
 .venv-bench/ready: $(FRAMEWORKS:%=.venv-%/ready)

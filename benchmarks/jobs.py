@@ -199,6 +199,11 @@ JOBS = {
     ),
     "experts": experts(),
     "cold": Job("Load, cold cache", whole_loads("cold"), charted=True),
+    "merge": Job(
+        "Merge two ranks' files into save_pretrained's",
+        [Contender("hyperinit", "merging.ours"), Contender("in memory", "merging.in_memory")],
+        (Target("hyperinit: peak, MiB", lambda f: f["hyperinit"]["peak"] / MIB, at_most=256),),
+    ),
     "import": Job(
         "Import",
         pair("machine.run_import", IMPORTS),

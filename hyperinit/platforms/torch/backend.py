@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ from hyperinit.platforms.torch import (
     fsdp,
     internals,
     layouts,
+    optimizers,
     storages,
     subclasses,
     tensors,
@@ -41,6 +42,10 @@ def _plainly() -> AbstractContextManager[None]:
 def _outside_inference() -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad(), internals.unrecorded():
         yield
+
+
+def _accelerator() -> torch.device | None:
+    return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
 
 
 def _has_process_group() -> bool:
@@ -105,10 +110,10 @@ class TorchBackend(Backend):
             return layouts.spec_of(tensor)
 
     def devices(self) -> Sequence[str]:
-        if not torch.accelerator.is_available():
+        if (accelerator := _accelerator()) is None:
             return ["cpu"]
-        kind, count = torch.accelerator.current_accelerator().type, torch.accelerator.device_count()
-        return ["cpu", *(f"{kind}:{index}" for index in range(count))]
+        count = torch.accelerator.device_count()
+        return ["cpu", *(f"{accelerator.type}:{index}" for index in range(count))]
 
     def default_device(self) -> str:
         context = internals.device_context()
@@ -149,6 +154,23 @@ class TorchBackend(Backend):
     def _copy(self, tensor: Any, source: Any) -> None:
         with blocks.suspended():
             subclasses.copy_into(tensor, source)
+
+    def _broadcast(self, message: Array, sender: int) -> None:
+        accelerator = _accelerator()
+        served = str(torch.distributed.get_backend_config())  # such as "cpu:gloo,cuda:nccl"
+        with _plainly():
+            host = as_tensor(message)
+            sent = (
+                host.to(accelerator) if accelerator and f"{accelerator.type}:" in served else host
+            )
+            torch.distributed.broadcast(sent, sender)
+            if sent is not host:
+                host.copy_(sent)
+
+    def _optimizer_state(
+        self, thing: Any, stored: Mapping[str, Any], names: Mapping[int, Sequence[str]]
+    ) -> Any:
+        return optimizers.optimizer_state(thing, stored, names)
 
     def _all_gather(self, data: bytes) -> list[bytes] | None:
         if not _has_process_group():

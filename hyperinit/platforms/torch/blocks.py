@@ -86,6 +86,7 @@ def _constructing(original: Callable[..., None]) -> Callable[..., None]:
     def construct(module: nn.Module, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)
         if (block := BLOCKS.current) and defers():
+            internals.refuse_zero_init()
             block.recording.note_layer(module)
             if block.include_buffers:
                 block.recording.with_buffers[id(module)] = module

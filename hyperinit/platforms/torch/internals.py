@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext
 
+from hyperinit.plugins import RecipeError
+
 tree_map_only = _pytree.tree_map_only
 without_dispatch_modes = _python_dispatch._disable_current_modes
 without_torch_functions = torch._C.DisableTorchFunction
@@ -234,6 +236,16 @@ def is_offloaded(module: torch.nn.Module) -> bool:
     """Whether accelerate keeps a module's tensors elsewhere, and meta tensors in their place."""
     hook = vars(module).get("_hf_hook")
     return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
+
+
+def refuse_zero_init() -> None:
+    """DeepSpeed's context takes each new parameter's values away, and broadcasts them."""
+    context = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    if getattr(context, "zero_init_context", 0):
+        raise RecipeError(
+            "A model cannot be deferred inside DeepSpeed's zero.Init, which keeps its values "
+            "elsewhere. Build and fill it outside, and then call deepspeed.initialize."
+        )
 
 
 def is_megatron_shard(module: torch.nn.Module, tensor: torch.Tensor) -> bool:

@@ -1,7 +1,6 @@
 """The engine's own split of a whole model is the oracle. Each rank is played on a fake group."""
 
-from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -13,8 +12,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-import hyperinit
-from hyperinit import HyperinitWarning, init_empty_weights, materialize
+from hyperinit import init_empty_weights, materialize
 
 
 @contextmanager
@@ -81,36 +79,3 @@ def test_a_kept_state_dict_follows_a_short_shard(empty_first):
         model.reshard()
         model.weight.to_local().detach().fill_(5)
         assert kept.unique().tolist() == [5]
-
-
-def test_megatron_layers_warn_without_a_plan_and_follow_one(monkeypatch):
-    pytest.importorskip("megatron.core")
-    from megatron.core import ModelParallelConfig
-    from megatron.core.tensor_parallel import layers
-
-    @init_empty_weights()
-    def build(mesh, on_cpu):
-        config = ModelParallelConfig(use_cpu_initialization=on_cpu)
-        options = {"config": config, "init_method": nn.init.xavier_normal_, "bias": False}
-        return layers.ColumnParallelLinear(4, 8, tp_group=mesh.get_group(), **options)
-
-    # Its way for a GPU, on which each rank draws its own part, without the GPU.
-    tracker = SimpleNamespace(fork=nullcontext)
-    monkeypatch.setattr(layers, "get_cuda_rng_tracker", lambda: tracker)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")
-    with init_empty_weights():
-        whole = nn.Linear(4, 8, bias=False)
-        nn.init.xavier_normal_(whole.weight)
-    expected = materialize(whole, seed=0).weight[4:]
-    with playing(1, 2) as mesh:
-        assert torch.equal(materialize(build(mesh, True), seed=0).weight, expected)
-        with pytest.warns(HyperinitWarning, match="same values on every rank"):
-            materialize(build(mesh, False), seed=0)
-        model = build(mesh, False)
-        rules = {
-            name: hyperinit.Shard(weight.partition_dim)
-            for name, weight in model.named_parameters()
-            if getattr(weight, "tensor_model_parallel", False)
-        }
-        plan = hyperinit.ShardPlan(hyperinit.Mesh(tp=2), rules, rank=1, local=True)
-        assert torch.equal(materialize(model, seed=0, plan=plan).weight, expected)
