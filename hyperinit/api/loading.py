@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 from hyperinit.api.model_loading import LoadOptions, prepare_load
+from hyperinit.api.sharing import sharing
 from hyperinit.api.state.loading import is_state, load_state
 from hyperinit.checkpoint.loading.planning import Policies
 from hyperinit.checkpoint.loading.policies import Policy, one_of
@@ -38,12 +40,14 @@ def load(
     mode: Literal["set", "add"] = "set",
     defer: bool = False,
     mmap: bool = False,
+    share: bool = False,
     seed: int | None = None,
     progress: bool | None = None,
 ) -> LoadReport:
     """Fill this rank's part of a model from a checkpoint of any layout and framework.
 
-    Names and shapes are checked before anything is written. Ranks do not communicate.
+    Names and shapes are checked before anything is written. Ranks do not communicate, unless
+    ``share`` is set.
 
     Args:
         model: A deferred model, sharded or not, or a real one, which is written in place. Or a
@@ -65,6 +69,7 @@ def load(
         defer: Read no values: the stored tensors become the deferred model's recipes, and
             `materialize` reads them.
         mmap: Map the files where possible. They must then stay as they are.
+        share: All ranks call together. What several of them need is read by one, and broadcast.
         seed: For tensors that are initialised, as in `materialize`.
         progress: Show a bar. The default is to, on rank 0 at a terminal, if the work is long.
     """
@@ -87,17 +92,19 @@ def load(
         seed=None if seed is None else as_int(seed, "seed"),
         progress=progress,
     )
-    if defer:
-        _refuse_with_defer(options)
-    with turn(model):
+    _refuse_contradictions(options, share)
+    with turn(model), sharing(model, share) as shared:
+        options = replace(options, shared=shared)
         if is_state(model):
             return load_state(model, checkpoint, options)
         return prepare_load(choice.owner_of(model, "model"), model, checkpoint, options)()
 
 
-def _refuse_with_defer(options: LoadOptions) -> None:
-    if options.mmap:
-        raise UsageError("mmap=True maps the files now, so it cannot go with defer=True.")
-    for name, value in {"device": options.device, "seed": options.seed}.items():
-        if value is not None:
+def _refuse_contradictions(options: LoadOptions, share: bool) -> None:
+    if options.mmap and (options.defer or share):
+        other = "defer" if options.defer else "share"
+        raise UsageError(f"mmap=True maps the files now, so it cannot go with {other}=True.")
+    later = {"device": options.device, "seed": options.seed, "share": share or None}
+    for name, value in later.items():
+        if options.defer and value is not None:
             raise UsageError(f"With defer=True nothing is filled yet. Pass {name}= to materialize.")

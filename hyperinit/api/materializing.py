@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TypeVar
 
 from hyperinit.api.narrowing import warn_of_narrowing
+from hyperinit.api.sharing import sharing
 from hyperinit.api.waiting_hooks import run_waiting
 from hyperinit.core.errors import listing, warn
 from hyperinit.core.filling.derived import warn_of_stale
@@ -34,11 +35,13 @@ def materialize(
     dtype: object = None,
     plan: ShardPlan | None = None,
     rename: Rename = None,
+    share: bool = False,
     progress: bool | None = None,
 ) -> Model:
     """Fill this rank's part of every deferred tensor from its recipe, and return the model.
 
-    The shards of any layout join into the bits that one process gets. Ranks do not communicate.
+    The shards of any layout join into the bits that one process gets. Ranks do not communicate,
+    unless ``share`` is set.
 
     Args:
         model: A model built under `init_empty_weights`, sharded or not.
@@ -48,13 +51,14 @@ def materialize(
         dtype: The type of floating-point parameters, or a mapping of glob patterns to types.
         plan: The layout of tensors that the framework's engine has not sharded.
         rename: Gives a tensor's name in the whole model: a function, or a mapping of prefixes.
+        share: For recipes that are checkpoints, as in `load`.
         progress: Show a bar. The default is to, on rank 0 at a terminal, if the work is long.
     """
     known = choice.owner_of(model, "model")
     backend = known.adapter()
-    seed = None if seed is None else as_int(seed, "seed")
-    place = choice.real_device(device, known)
-    with turn(model):
+    with turn(model), sharing(model, share) as shared:
+        seed = None if seed is None else as_int(seed, "seed")
+        place = choice.real_device(device, known)
         targets = find_targets(backend, model, device=place, dtype=dtype, plan=plan, rename=rename)
         jobs = recipe_jobs(targets)
         warn_of_discarded_recipes(targets)
@@ -68,7 +72,7 @@ def materialize(
                 warn_of_stale(model, targets, {})
                 label = "Loading" if any(job.recipe.external for job in jobs) else "Initialising"
                 jobs = following_jobs(backend, targets) + jobs
-                run(backend, jobs, keys, label=label, progress=progress)
+                run(backend, jobs, keys, label=label, progress=progress, shared=shared)
         elif whole := [target.info.name for target in targets if target.needs_cutting]:
             warn(
                 f"Nothing in the model is deferred, so the plan was not applied to {listing(whole)}"

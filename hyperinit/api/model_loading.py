@@ -28,7 +28,7 @@ from hyperinit.core.errors import UsageError
 from hyperinit.core.filling import derived
 from hyperinit.core.filling.jobs import seeded
 from hyperinit.core.filling.keys import warn_of_repeated_keys
-from hyperinit.core.filling.running import run
+from hyperinit.core.filling.running import Sharing, run
 from hyperinit.core.filling.targets import Target, find_targets, warn_if_renumbered
 from hyperinit.core.layout.plans import ShardPlan
 from hyperinit.core.names import Rename
@@ -49,6 +49,7 @@ class LoadOptions:
     add: bool = False
     defer: bool = False
     mmap: bool = False
+    shared: Sharing | None = None
     seed: int | None = None
     progress: bool | None = None
 
@@ -156,7 +157,13 @@ class _Load:
             work = jobs.all_jobs(backend, targets, plan, initial, options.add)
             mapped = Mapper().map if options.mmap else None
             plan.report.bytes_read += run(
-                backend, work, keys, label="Loading", progress=options.progress, mapped=mapped
+                backend,
+                work,
+                keys,
+                label="Loading",
+                progress=options.progress,
+                mapped=mapped,
+                shared=options.shared,
             )
         jobs.copy_opaque(backend, plan)
         if self.hooked:

@@ -218,5 +218,9 @@ class Backend(ABC):
         """A short message from every rank, in their order. ``None`` without a process group."""
         return None
 
+    def _broadcast(self, message: Array, sender: int) -> None:
+        """Give every rank's array the sender's bytes. Its length is a multiple of 8."""
+        raise BackendError(f"{type(self).__name__} cannot broadcast. Call without share=True.")
+
     def _threads(self) -> int:
         return thread_count(os.environ)

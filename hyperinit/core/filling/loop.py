@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from hyperinit.core.dtypes import FLOAT32, Array, DType, is_floating
 from hyperinit.core.filling.backend import Backend, DeviceBuffer
 from hyperinit.core.filling.memory import HUGE_PAGE, host_array
 from hyperinit.core.filling.overflow import overflowed
-from hyperinit.core.filling.progress import progress_bar
 from hyperinit.core.filling.targets import Target, remember_layout
 from hyperinit.core.filling.workers import Workers
 from hyperinit.core.layout import boxes
@@ -50,6 +50,17 @@ class Job:
         return math.prod(self.recipe.shape) * self.dtype.itemsize
 
 
+class Slab(NamedTuple):
+    """A ``box`` of a recipe, and its ``place`` in a shard."""
+
+    recipe: Recipe
+    box: Box
+    place: Box
+
+    def part(self, inner: Box) -> Slab:
+        return Slab(self.recipe, boxes.compose(self.box, inner), boxes.compose(self.place, inner))
+
+
 @dataclass
 class _Started:
     job: Job
@@ -61,15 +72,13 @@ def fill(
     backend: Backend,
     jobs: Sequence[Job],
     keys: Mapping[int, Key],
-    *,
-    label: str,
-    progress: bool | None,
+    advance: Callable[[int], None],
     io_threads: int | None = None,
 ) -> int:
     """Run the jobs, and return the bytes that they read from files.
 
     Whatever goes wrong, each tensor is either done or as it was.
-    ``io_threads`` is for recipes that wait more than they compute.
+    ``advance`` is told of finished bytes. ``io_threads`` is for recipes that wait.
     """
     threads = io_threads or backend._threads()
     pool = Workers(threads)
@@ -86,27 +95,26 @@ def fill(
         ahead -= oldest.job.nbytes
 
     try:
-        with progress_bar(label, sum(j.nbytes for j in jobs), progress, backend.rank()) as advance:
-            for job in jobs:
-                limit = _STAGED_BYTES - job.nbytes if job.in_place else _AHEAD_BYTES
-                while running and ahead > limit:
-                    complete_oldest()
-                started = _Started(job, _allocate(backend, job))
-                small = job.nbytes < _INLINE_BYTES and not io_threads
-                # A framework replays on the caller's thread, and one tensor at a time.
-                inline = small or threads == 1 or not is_portable(job.recipe)
-                for task in _tasks(job, started.memory, Context(keys, reads=reads)):
-                    if inline:
-                        advance(task())
-                    else:
-                        started.slabs.append(pool.submit(task))
-                if started.slabs:
-                    running.append(started)
-                    ahead += job.nbytes
-                else:
-                    install(backend, job, started.memory)
-            while running:
+        for job in jobs:
+            limit = _STAGED_BYTES - job.nbytes if job.in_place else _AHEAD_BYTES
+            while running and ahead > limit:
                 complete_oldest()
+            started = _Started(job, allocate(backend, job))
+            small = job.nbytes < _INLINE_BYTES and not io_threads
+            # A framework replays on the caller's thread, and one tensor at a time.
+            inline = small or threads == 1 or not is_portable(job.recipe)
+            for task in _tasks(job, started.memory, Context(keys, reads=reads)):
+                if inline:
+                    advance(task())
+                else:
+                    started.slabs.append(pool.submit(task))
+            if started.slabs:
+                running.append(started)
+                ahead += job.nbytes
+            else:
+                install(backend, job, started.memory)
+        while running:
+            complete_oldest()
     finally:
         pool.shutdown(cancel_futures=True)
     return sum(reads)
@@ -125,7 +133,7 @@ def install(backend: Backend, job: Job, memory: Array | DeviceBuffer) -> None:
     job.done = True
 
 
-def _allocate(backend: Backend, job: Job) -> Array | DeviceBuffer:
+def allocate(backend: Backend, job: Job) -> Array | DeviceBuffer:
     try:
         if job.in_place:
             memory: Array | DeviceBuffer = host_array(job.recipe.shape, job.dtype)
@@ -145,33 +153,45 @@ def _allocate(backend: Backend, job: Job) -> Array | DeviceBuffer:
 
 def _tasks(job: Job, memory: Array | DeviceBuffer, context: Context) -> Iterator[Callable[[], int]]:
     """Calls that each fill one slab, and return its bytes."""
-    itemsize = job.dtype.itemsize
-
-    def fill_slab(recipe: Recipe, box: Box, place: Box) -> int:
-        def produce(out: Array) -> None:
-            try:
-                recipe.fill(box, out, context)
-            except MemoryError as error:
-                raise MemoryError(f"Filling {job.target.info.name!r} failed. {error}") from error
-            if not job.overflowed and overflowed(recipe, box, out, context):
-                job.overflowed = True
-
-        if isinstance(memory, DeviceBuffer):
-            memory.fill(place, produce)
-        else:
-            produce(memory[boxes.index_of(place)])
-        return boxes.volume(box) * itemsize
-
     everything = boxes.whole(job.recipe.shape)
-    for recipe, box, place in _parts(job.recipe, everything, everything, job.dtype):
-        if isinstance(memory, DeviceBuffer) and _draw_on(memory, recipe, box, place, context):
-            yield partial(int, boxes.volume(box) * itemsize)
-            continue
-        for slab in boxes.slabs(boxes.shape_of(box), _SLAB_BYTES // itemsize, recipe.order):
-            yield partial(fill_slab, recipe, boxes.compose(box, slab), boxes.compose(place, slab))
+    for part in _parts(job.recipe, everything, everything, job.dtype):
+        if isinstance(memory, DeviceBuffer) and _draw_on(memory, *part, context):
+            yield partial(int, boxes.volume(part.box) * job.dtype.itemsize)
+        else:
+            yield from (partial(fill_slab, job, memory, slab, context) for slab in _cut(job, part))
 
 
-def _parts(recipe: Recipe, box: Box, place: Box, dtype: DType) -> Iterator[tuple[Recipe, Box, Box]]:
+def slabs_of(job: Job) -> Iterator[Slab]:
+    everything = boxes.whole(job.recipe.shape)
+    for part in _parts(job.recipe, everything, everything, job.dtype):
+        yield from _cut(job, part)
+
+
+def _cut(job: Job, part: Slab) -> Iterator[Slab]:
+    limit = _SLAB_BYTES // job.dtype.itemsize
+    return map(part.part, boxes.slabs(boxes.shape_of(part.box), limit, part.recipe.order))
+
+
+def fill_slab(job: Job, memory: Array | DeviceBuffer, slab: Slab, context: Context) -> int:
+    """Return its bytes."""
+    recipe, box, place = slab
+
+    def produce(out: Array) -> None:
+        try:
+            recipe.fill(box, out, context)
+        except MemoryError as error:
+            raise MemoryError(f"Filling {job.target.info.name!r} failed. {error}") from error
+        if not job.overflowed and overflowed(recipe, box, out, context):
+            job.overflowed = True
+
+    if isinstance(memory, DeviceBuffer):
+        memory.fill(place, produce)
+    else:
+        produce(memory[boxes.index_of(place)])
+    return boxes.volume(box) * job.dtype.itemsize
+
+
+def _parts(recipe: Recipe, box: Box, place: Box, dtype: DType) -> Iterator[Slab]:
     """Open mosaics and plain windows, so that each part is filled in the way that suits it."""
     if not boxes.volume(box):
         return
@@ -183,7 +203,7 @@ def _parts(recipe: Recipe, box: Box, place: Box, dtype: DType) -> Iterator[tuple
     elif isinstance(recipe, Cast) and not _rounds_apart(recipe, dtype):
         yield from _parts(recipe.base, box, place, dtype)
     else:
-        yield recipe, box, place
+        yield Slab(recipe, box, place)
 
 
 def _rounds_apart(cast: Cast, dtype: DType) -> bool:

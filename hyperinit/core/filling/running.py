@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 from hyperinit.core.dtypes import Array, DType
-from hyperinit.core.errors import CheckpointError, listing
+from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, listing
 from hyperinit.core.filling.backend import Backend
 from hyperinit.core.filling.loop import Job, fill, install
 from hyperinit.core.filling.overflow import warn_of_overflow
+from hyperinit.core.filling.progress import progress_bar
 from hyperinit.core.random.stream import Key
 from hyperinit.core.recipes.base import Recipe
 from hyperinit.core.recipes.external import REMOTE_THREADS, prepare_all
+
+# Does those of the jobs that it can do together with other ranks, and returns the bytes read.
+Sharing: TypeAlias = Callable[
+    [Backend, Sequence[Job], Mapping[int, Key], Callable[[int], None], int], int
+]
 
 
 def run(
@@ -23,19 +30,27 @@ def run(
     label: str,
     progress: bool | None,
     mapped: Callable[[Recipe, DType], Array | None] | None = None,
+    shared: Sharing | None = None,
 ) -> int:
     """Fill every shard, or take it from ``mapped``. Return the bytes read from files."""
-    externals = prepare_all(job.recipe for job in jobs)
+    externals = prepare_all((job.recipe for job in jobs), announce=shared is None)
     threads = REMOTE_THREADS if any(external.remote for external in externals) else None
     try:
         for job in (job for job in jobs if not job.in_place and job.target.device == "cpu"):
             if mapped and (pages := mapped(job.recipe, job.dtype)) is not None:
                 install(backend, job, pages)
         rest = [job for job in jobs if not job.done]
-        read = fill(backend, rest, keys, label=label, progress=progress, io_threads=threads)
+        total, read = sum(job.nbytes for job in rest), 0
+        with progress_bar(label, total, progress, backend.rank()) as advance:
+            if shared:
+                read += shared(backend, rest, keys, advance, threads or backend._threads())
+            read += fill(backend, [job for job in rest if not job.done], keys, advance, threads)
     except BaseException as error:
         if isinstance(error, OSError) and (externals or isinstance(error, CheckpointError)):
-            raise CheckpointError(f"{error}\n{label} {_outcome(jobs)}") from error
+            kind = (
+                CheckpointNotFoundError if isinstance(error, FileNotFoundError) else CheckpointError
+            )
+            raise kind(f"{error}\n{label} {_outcome(jobs)}") from error
         if sys.version_info >= (3, 11):
             error.add_note(f"{label} {_outcome(jobs)}")
         raise

@@ -42,8 +42,11 @@ def externals_in(recipe: Recipe) -> list[External]:
     return [step for step in steps if isinstance(step, External) and 0 not in step.shape]
 
 
-def prepare_all(recipes: Iterable[Recipe]) -> list[External]:
-    """Make ready, and return, all that filling the recipes will read."""
+def prepare_all(recipes: Iterable[Recipe], *, announce: bool = True) -> list[External]:
+    """Make ready, and return, all that filling the recipes will read.
+
+    Without ``announce``, other ranks may do the reading, so no store is told to expect it.
+    """
     found: dict[External, None] = {}
     for root in recipes:
         seen, stack = set(), [(root, boxes.whole(root.shape))]
@@ -53,8 +56,9 @@ def prepare_all(recipes: Iterable[Recipe]) -> list[External]:
                 seen.add(need)
                 stack += recipe.needs(box)
                 if isinstance(recipe, External):
-                    recipe.expect(box)
                     found[recipe] = None
+                    if announce:
+                        recipe.expect(box)
     for external in found:
         external.prepare()
     return list(found)

@@ -1,0 +1,1 @@
+"""``share=True``: what several ranks need of a file is read by one, and broadcast."""

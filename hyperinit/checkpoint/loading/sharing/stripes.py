@@ -1,0 +1,94 @@
+"""Decides who reads which bytes. Every rank computes the same from what all of them need."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+Run: TypeAlias = tuple[int, int]  # where bytes start and stop in a file
+Needs: TypeAlias = Mapping[str, Sequence[Run]]  # one rank's, merged, by file
+
+STRIPE_BYTES = 8 << 20
+_SMALLEST_STRIPE = 1 << 20  # Even what only one rank needs is shared, if it is shorter.
+_GAP_BYTES = 4 << 10  # A format's headers and padding between two tensors are read along.
+
+
+class Stripe(NamedTuple):
+    """Runs of one file that a rank reads, and sends to all others as one message."""
+
+    file: str
+    runs: list[Run]
+    reader: int
+
+    @property
+    def size(self) -> int:
+        return sum(stop - start for start, stop in self.runs)
+
+
+def merged(runs: Iterable[Run], gap: int = _GAP_BYTES) -> list[Run]:
+    """The runs in order, joined where no more than ``gap`` bytes lie between them."""
+    result: list[Run] = []
+    for start, stop in sorted(runs):
+        if result and start <= result[-1][1] + gap:
+            result[-1] = result[-1][0], max(stop, result[-1][1])
+        else:
+            result.append((start, stop))
+    return result
+
+
+def coarsened(needs: Mapping[str, Iterable[Run]], limit: int) -> dict[str, list[Run]]:
+    """Merged needs, in which the narrowest gaps are closed until about ``limit`` are left."""
+    exact = {file: merged(runs) for file, runs in needs.items()}
+    gaps = [b[0] - a[1] for runs in exact.values() for a, b in itertools.pairwise(runs)]
+    if len(gaps) <= limit:
+        return exact
+    widest_closed = sorted(gaps)[-limit - 1]
+    return {file: merged(runs, widest_closed) for file, runs in exact.items()}
+
+
+def stripes_for(everyones: Sequence[Needs]) -> list[Stripe]:
+    """In the order of the files. A long run that only one rank needs is left to that rank."""
+    users: dict[str, list[int]] = {}
+    for rank, needs in enumerate(everyones):
+        for file in needs:
+            users.setdefault(file, []).append(rank)
+    shared = {
+        file: _shared([run for rank in ranks for run in everyones[rank][file]])
+        for file, ranks in users.items()
+        if len(ranks) > 1
+    }
+    total = sum(stop - start for runs in shared.values() for start, stop in runs)
+    size = min(max(total // (4 * len(everyones)), _SMALLEST_STRIPE), STRIPE_BYTES)
+    stripes, loads = [], np.zeros(len(everyones), np.int64)
+    for file, runs in shared.items():
+        readers = np.array(users[file])  # No other rank has opened the file.
+        for part in _cut(runs, size):
+            stripes.append(stripe := Stripe(file, part, int(readers[loads[readers].argmin()])))
+            loads[stripe.reader] += stripe.size
+    return stripes
+
+
+def _shared(runs: Sequence[Run]) -> list[Run]:
+    starts, stops = np.array(runs, np.int64).T
+    weights = np.where(stops - starts < _SMALLEST_STRIPE, 2, 1)
+    edges, places = np.unique(np.concatenate([starts, stops]), return_inverse=True)
+    depth = np.bincount(places, np.concatenate([weights, -weights])).cumsum()
+    [deep] = np.nonzero(depth >= 2)
+    return merged(zip(edges[deep].tolist(), edges[deep + 1].tolist(), strict=True))
+
+
+def _cut(runs: Iterable[Run], size: int) -> Iterator[list[Run]]:
+    part: list[Run] = []
+    room = size
+    for start, stop in runs:
+        while start < stop:
+            part.append((start, start + min(stop - start, room)))
+            room, start = room - (part[-1][1] - start), part[-1][1]
+            if not room:
+                yield part
+                part, room = [], size
+    if part:
+        yield part
