@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeAlias
 
@@ -18,9 +18,10 @@ from hyperinit.checkpoint.loading.names import Copy, Matches
 from hyperinit.checkpoint.loading.orienting import Misfit, Orienter
 from hyperinit.checkpoint.stored.tensor_parallel import Parts, join_all, split_dims
 from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of, saver_of, scaling_of
-from hyperinit.core.errors import UsageError
+from hyperinit.core.errors import UsageError, listing, warn
 from hyperinit.core.filling.backend import Backend
 from hyperinit.core.filling.targets import Target
+from hyperinit.core.layout.plans import segments_of
 from hyperinit.core.recipes.base import Context, Recipe, walk
 from hyperinit.core.recipes.joining import Spans, cut
 from hyperinit.core.recipes.kinds import unknown_in
@@ -59,6 +60,7 @@ class Fitter:
             [entry for entry in self.entries.values() if isinstance(entry, Parts)], {}
         )
         self._dims: dict[Parts, int | None] = {}
+        self._fused: list[str] = []
 
     def fitted(self, target: Target, copy: Copy) -> Recipe:
         """The whole stored tensor in the model's orientation. Its shape may not be the model's."""
@@ -96,6 +98,15 @@ class Fitter:
                 same_values(cut(first, spans), cut(other, spans), self.reads) for spans in parts
             ):
                 raise Misfit(untied(first_key, key))
+
+    def warn_of_assumptions(self) -> None:
+        self.orienter.warn_of_conv1d()
+        if self._fused:
+            warn(
+                f"Each tensor-parallel file is taken to hold its share of every segment of "
+                f"{listing(self._fused, 3)}, as parallel layers save it. If the files were instead "
+                "cut from the whole tensor, load the result of open_checkpoint(split=)."
+            )
 
     def is_copied(self, key: str) -> bool:
         """Whether each of several tensor-parallel files holds the tensor whole."""
@@ -152,5 +163,21 @@ class Fitter:
                 f"which do not join into the model's {target.spec.shape}. To load it with "
                 "mismatched=, give its dimension in open_checkpoint's split=."
             )
-        self._dims[parts] = fits[0] if fits else known
-        return parts.join(self._dims[parts])
+        self._dims[parts] = dim = fits[0] if fits else known
+        if fits and dim is not None and not parts.segments:
+            parts = self._fused_as(target, copy, parts)
+        return parts.join(dim)
+
+    def _fused_as(self, target: Target, copy: Copy, parts: Parts) -> Parts:
+        """A rank saves its share of each segment of a fused weight, which only a plan tells."""
+        one = self.orienter.oriented(target, copy, parts.tensors[0]).shape
+        for dim, segments in segments_of(target.spec).items():
+            if one[dim] != target.spec.shape[dim]:
+                if any(size % len(parts.tensors) for size in segments):
+                    raise Misfit(
+                        f"{copy.key!r} is in {len(parts.tensors)} files, among which its segments "
+                        f"{segments} do not divide evenly. Slice and join it in a dictionary."
+                    )
+                self._fused.append(copy.key)
+                return replace(parts, segments=segments)
+        return parts

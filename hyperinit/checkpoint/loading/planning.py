@@ -190,7 +190,7 @@ class _Planner:
                 f"The model has no tensor for the checkpoint's {listing(unexpected)}. Pass "
                 "unexpected='ignore' if that is meant."
             )
-        self.fitter.orienter.warn_of_conv1d()
+        self.fitter.warn_of_assumptions()
         if not self.fitter.defer:
             self.warn_of_differing_copies()
 

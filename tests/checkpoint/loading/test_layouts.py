@@ -99,3 +99,15 @@ def test_exact_names_are_not_compared_one_by_one(monkeypatch):
         dtype=dict.fromkeys(names, "float16"),
     )
     assert (report.missing, calls) == (names[1:], [])
+
+
+@pytest.mark.backend("torch")
+def test_rank_files_of_a_fused_weight_are_joined_by_segment(tmp_path):
+    import torch
+
+    for rank, rows in enumerate([[0, 1, 4, 5], [2, 3, 6, 7]]):
+        torch.save({"w": torch.tensor(numbers(8, 2)[rows])}, tmp_path / f"consolidated.0{rank}.pth")
+    model, plan = Model({"w": drawn(8, 2)}), ShardPlan(Mesh(tp=4), {"w": Shard(0, (4, 4))}, 2)
+    with pytest.warns(HyperinitWarning, match="its share of every segment of 'w'"):
+        load(model, tmp_path, plan=plan)
+    assert_holds(model, {"w": numbers(8, 2)[[2, 6]]})
