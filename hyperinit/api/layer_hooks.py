@@ -68,6 +68,7 @@ class _Layer:
     label: str
     sources: dict[str, Any] = field(default_factory=dict)  # as its loader got them
     extra: dict[str, Any] = field(default_factory=dict)
+    is_absent: bool = False  # The checkpoint has nothing for it, and its loader cannot do without.
     keys: IncompatibleKeys = field(default_factory=lambda: IncompatibleKeys([], []))
 
     def value(self, layer: Any, source: Any, *, lazy: bool = False) -> Any:
@@ -162,7 +163,9 @@ class HookedLayers:
                 f"The loading code of {part.label} does not see {listing(parts, 3)}, which lie in "
                 "tensor-parallel files. Load the result of open_checkpoint, which joins them."
             )
-        own = {part.prefix + key[len(part.stored) :]: key for key in keys if key not in parts}
+        own = {
+            part.prefix + key[len(part.stored) :]: key for key in keys if _is_single(sources[key])
+        }
         part.sources = {name: sources.pop(key) for name, key in own.items()}
         try:
             state, result = part.with_state(
@@ -172,6 +175,9 @@ class HookedLayers:
                 ),
             )
         except Exception as error:
+            if not keys:  # Whether the layer may be absent is for `missing` to judge.
+                part.is_absent = True
+                return
             raise MismatchError(f"Nothing was loaded, since {part.failure(error)}") from error
         if result is None:
             result = state = _State(part.sources, callable)
@@ -240,7 +246,8 @@ class HookedLayers:
         keys = IncompatibleKeys(report.missing + self._without_extra_state, [*report.unexpected])
         for part, (_, layer) in zip(self._parts, self._layers, strict=True):
             part.keys = keys
-            wait(layer, part)
+            if not part.is_absent:
+                wait(layer, part)
 
 
 def hooked_layers(backend: Backend, model: object) -> HookedLayers | None:

@@ -210,10 +210,12 @@ def test_absent_or_unreadable_extra_state_warns(tmp_path):
 def test_a_hook_that_fails_is_named_and_nothing_is_loaded():
     with init_empty_weights():
         model = nn.Sequential(nn.LazyLinear(3), Fused())
+    first = {"0.weight": torch.ones(3, 2), "0.bias": torch.ones(3)}
     with pytest.raises(HyperinitError, match=r"'1' \(Fused\) failed: KeyError: '1\.q'"):
-        load(model, {"0.weight": torch.ones(3, 2), "0.bias": torch.ones(3)})
+        load(model, {**first, "1.k": torch.ones(4, 2)})
     assert model[0].has_uninitialized_params()
     assert model[1].qk.weight.is_meta
+    assert load(model, first, missing="skip").missing == ["1.qk.weight"]
 
 
 def test_a_loader_that_does_all_by_itself_runs_and_warns():
