@@ -1,9 +1,11 @@
 """A dtype for each name, and casts that overflow."""
 
+import re
+
 import numpy as np
 import pytest
 
-from hyperinit import HyperinitError, HyperinitWarning, load, materialize
+from hyperinit import HyperinitError, HyperinitWarning, init_empty_weights, load, materialize
 from hyperinit.plugins import Constant, Draw, Normal
 from tests.checkpoint.loading.toys import drawn, model_for, numbers
 from tests.toy import Model
@@ -84,3 +86,24 @@ def test_what_was_not_finite_before_is_quiet():
     weights = {"mask": np.float32([-np.inf, np.nan, 65504, -65519])}
     load(model := model_for(weights), weights, dtype="float16")
     np.testing.assert_array_equal(model["mask"], [-np.inf, np.nan, 65504, -65504])
+
+
+@pytest.mark.backend("torch")
+@pytest.mark.parametrize("loading", [False, True])
+def test_one_dtype_warns_of_what_t5_keeps_in_float32(tmp_path, loading):
+    from transformers import T5Config, T5Model
+
+    config = T5Config(vocab_size=8, d_model=4, d_kv=2, d_ff=8, num_layers=2, num_heads=2)
+    T5Model(config).save_pretrained(tmp_path)
+
+    def filled(dtype):
+        with init_empty_weights():
+            model = T5Model(config)
+        load(model, tmp_path, dtype=dtype) if loading else materialize(model, dtype=dtype)
+        return {name: each.dtype for name, each in model.named_parameters()}
+
+    mapping = {"*.wo.weight": "float32", "*": "float16"}
+    with pytest.warns(HyperinitWarning, match=re.escape(f"pass dtype={mapping}")):
+        filled("float16")
+    expected = T5Model.from_pretrained(tmp_path, dtype="float16").named_parameters()
+    assert filled(mapping) == {name: each.dtype for name, each in expected}

@@ -9,7 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from hyperinit import HyperinitError, Mesh, Shard, ShardPlan, concat, load, open_checkpoint
+from hyperinit import (
+    HyperinitError,
+    Mesh,
+    Shard,
+    ShardPlan,
+    concat,
+    init_empty_weights,
+    load,
+    open_checkpoint,
+)
 from hyperinit.checkpoint.stored.dequantizing import Mxfp4, Scaled
 from hyperinit.checkpoint.stored.scales import dequantized
 from hyperinit.core.layout.boxes import index_of
@@ -186,3 +195,24 @@ def test_a_rank_of_a_mixture_of_experts_reads_its_own_bytes(tmp_path, scheme, di
     report = load(model, saved(tmp_path, tensors), plan=ShardPlan(Mesh(ep=4), {"*": Shard(dim)}, 2))
     assert_holds(model, {"experts.up": np.split(expected, 4, dim)[2]})
     assert report.bytes_read <= 1.1 * sum(each.nbytes for each in tensors.values()) / 4
+
+
+@pytest.mark.backend("torch")
+def test_gpt_oss_gets_what_transformers_dequantises(tmp_path):
+    import torch
+    from transformers import GptOssConfig, GptOssForCausalLM
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 8, "vocab_size": 16}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = GptOssConfig(num_hidden_layers=1, num_local_experts=4, **sizes, **heads)
+    expected = GptOssForCausalLM(config).state_dict()
+    tensors = {name: each.numpy() for name, each in expected.items()}
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        packed = mxfp4(*tensors.pop(name).transpose(0, 2, 1).shape)[:2]
+        tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = packed
+        expected[name] = convert_moe_packed_tensors(*map(torch.tensor, packed), dtype=torch.float32)
+    with init_empty_weights():
+        model = GptOssForCausalLM(config)
+    load(model, saved(tmp_path, tensors, {"quant_method": "mxfp4"}), unexpected="error")
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
