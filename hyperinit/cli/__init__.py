@@ -25,7 +25,7 @@ examples:
   hyperinit convert checkpoints/step-1000 llama-bf16 --dtype bfloat16
   hyperinit diff checkpoints/step-1000 llama-bf16 --rtol 0.01
 
-Only `backends` imports a framework. `hyperinit COMMAND --help` says more.
+Only `backends` and `--like` import a framework. `hyperinit COMMAND --help` says more.
 """
 
 # A shell reports a command that a signal ended as 128 plus the signal's number.

@@ -1,8 +1,8 @@
 """Write any readable checkpoint as safetensors with an index, however it was sharded.
 
 Names and layouts stay as they are, and the files record which framework's they are.
-Config and tokenizer files beside the source are copied. The result appears only once it
-is complete.
+Config and tokenizer files beside the source are copied. With --like, all of that is as
+transformers' save_pretrained writes it. The result appears only once it is complete.
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ from decimal import Decimal
 
 from hyperinit.api.summary.text import counted, printable, size_text
 from hyperinit.checkpoint.formats import writing
+from hyperinit.checkpoint.io.locating import locate
 from hyperinit.checkpoint.stored.tensors import recipe_of
-from hyperinit.cli import reading
-from hyperinit.cli.casting import cast_floats, dequantize, warn_of_overflow
+from hyperinit.cli import like, reading
+from hyperinit.cli.casting import cast_floats, commonest_float, dequantize, warn_of_overflow
 from hyperinit.cli.companions import ConfigChanges, companions_in, copy_companion
 from hyperinit.cli.destination import Destination
 from hyperinit.cli.output import Report, in_natural_order
@@ -27,6 +28,8 @@ PURPOSE = "write a checkpoint as safetensors"
 EXAMPLES = """\
 examples:
   hyperinit convert checkpoints/step-1000 llama --dtype bfloat16 --max-shard-size 2GB
+  hyperinit convert global_step_100/actor tuned --like hf://Qwen/Qwen3-30B-A3B
+  hyperinit convert llama-fp8 llama --dequantize
   hyperinit convert resnet.pdparams resnet.safetensors
   hyperinit convert tp-files merged --split '*.qkv.*=0' --split '*.out.weight=1' --split '*=none'
 """
@@ -40,6 +43,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "destination", metavar="DST", help="a folder, or one file whose name ends in .safetensors"
     )
     parser.add_argument(
+        "--like",
+        metavar="MODEL",
+        help="write what transformers saves for this model (a folder or hf://org/name), with its "
+        "config and tokenizer",
+    )
+    parser.add_argument(
         "--dtype", type=_dtype, help=f"cast floating tensors to one of {', '.join(_DTYPES)}"
     )
     parser.add_argument(
@@ -51,7 +60,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "--max-shard-size",
         metavar="SIZE",
         type=_size,
-        help="the most tensor bytes in a file, such as 500MB or 2GiB (default: 5GB)",
+        help="the most tensor bytes in a file, such as 500MB or 2GiB (default: 5GB, or with --like "
+        "transformers' own)",
     )
     reading.add_split(parser)
     reading.add_all(parser)
@@ -79,29 +89,43 @@ def _size(text: str) -> int:
 
 def run(arguments: argparse.Namespace) -> Report:
     selection = reading.select(arguments.source, arguments)
-    contents = selection.contents
+    contents, dtype, limit = selection.contents, arguments.dtype, arguments.max_shard_size
     if contents.is_difference:
         warn('The source is a difference, which the result does not say. Load it with mode="add".')
-    stored, dtype = selection.tensors, arguments.dtype
-    if arguments.dequantize:
-        stored = dequantize(stored, dtype)
-    changes = ConfigChanges(dtype, dequantized=stored is not selection.tensors)
-    tensors = {name: recipe_of(stored[name]) for name in in_natural_order(stored)}
+    if contents.format == "safetensors-ranks" and arguments.like is None:
+        warn(
+            "The source does not record how many ranks saved it. If the last ranks' files are "
+            "missing, its tensors come out too short. --like checks them against a model."
+        )
+    stored = dequantize(selection.tensors, dtype) if arguments.dequantize else selection.tensors
+    saved = None
+    if arguments.like is None:
+        beside, stem = contents.folder, stem_for(contents)
+        changes = ConfigChanges(dtype, dequantized=stored is not selection.tensors)
+        tensors = {name: recipe_of(stored[name]) for name in in_natural_order(stored)}
+    else:
+        beside, stem = locate(arguments.like), writing.STEM
+        saved = like.arranged(beside, stored)
+        tensors = {name: recipe_of(tensor) for name, tensor in saved.tensors.items()}
+        # The config may be that of a model in another dtype, or of a quantised one.
+        found = commonest_float(tensors.values()) if dtype is None else dtype
+        changes = ConfigChanges(found, dequantized=True)
     writing.refuse_unwritable(tensors)
     if dtype is not None:
         tensors = cast_floats(tensors, dtype)
 
-    companions = companions_in(contents.folder, changes)
-    sources = [contents.where, contents.folder, *contents.files, *companions]
-    stem = stem_for(contents)
+    companions = companions_in(beside, changes)
+    sources = [contents.where, contents.folder, *contents.files, beside, *companions]
     destination = Destination(arguments.destination, stem, list(map(str, sources)), arguments.force)
-    metadata = writing.metadata_for(tensors, selection.saved_by)
-    if not destination.is_file:
-        result = as_folder(tensors, metadata, stem, arguments.max_shard_size)
-    elif arguments.max_shard_size is None:
+    metadata = like.METADATA if saved else writing.metadata_for(tensors, selection.saved_by)
+    if destination.is_file:
+        if limit is not None:
+            raise UsageError(f"{arguments.destination!r} is one file. For shards, name a folder.")
         result, companions = Result({destination.path.name: tensors}, metadata), []
+    elif saved:
+        result = like.as_pretrained(saved, tensors, limit)
     else:
-        raise UsageError(f"{arguments.destination!r} is one file. For shards, name a folder.")
+        result = as_folder(tensors, metadata, stem, limit)
 
     names = [*result.names, *(file.name for file in companions)]
     try:
