@@ -5,6 +5,9 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
 
 from hyperinit.checkpoint.io.damage import damaged
 from hyperinit.checkpoint.io.paths import CheckpointPath
@@ -12,8 +15,13 @@ from hyperinit.checkpoint.io.ranges import REQUEST_BYTES, FileRange, Lazy
 from hyperinit.checkpoint.stored.contents import Contents
 from hyperinit.checkpoint.stored.tensor_parallel import Parts
 from hyperinit.checkpoint.stored.tensors import recipe_of
+from hyperinit.core.dtypes import Array
 from hyperinit.core.layout.boxes import Shape
-from hyperinit.core.recipes.base import Axis, Recipe, walk
+from hyperinit.core.recipes.base import Axis, Context, Recipe, walk
+
+# Up to these sizes, a checksum costs under a tenth of the read. See docs/formats.md.
+_CHECKED_LOCAL_BYTES = 8 << 10
+_CHECKED_REMOTE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,8 @@ class Record:
     span: range
     name: str = ""
     crc: int = 0
+
+    covers_only_its_bytes: ClassVar[bool] = True
 
     def read(self) -> bytes:
         """All of it, checked."""
@@ -62,6 +72,13 @@ class InRecord(FileRange):
 
     def reshape(self, shape: Shape) -> Recipe:
         return in_record(super().reshape(shape), self.record)
+
+    def _read(self, offset: int, out: Array, context: Context) -> None:
+        super()._read(offset, out, context)
+        limit = _CHECKED_LOCAL_BYTES if self.file._local else _CHECKED_REMOTE_BYTES
+        is_whole = range(offset, offset + out.nbytes) == self.record.span
+        if is_whole and out.nbytes <= limit and self.record.covers_only_its_bytes:
+            self.record.require(zlib.crc32(out.reshape(-1).view(np.uint8).data))
 
 
 def in_record(recipe: Recipe, record: Record) -> Recipe:

@@ -47,10 +47,10 @@ class DeepSpeed(CheckpointFormat):
             raise _not_only_zero(folder / other)
         optimizers = _optimizers(folder)
         if optimizers[0].cuts_parameters:
-            names = (f"zero_pp_rank_{r}_mp_rank_00_model_states.pt" for r in range(len(optimizers)))
+            prefixes = [f"zero_pp_rank_{rank}_" for rank in range(len(optimizers))]
         else:
-            names = (name for name in ["mp_rank_00_model_states.pt"])
-        files = [_existing(folder, name) for name in names]
+            prefixes = [""]
+        files = [_existing(folder, f"{prefix}mp_rank_00_model_states.pt") for prefix in prefixes]
         model = read_saved(files[0])
         with parsing(model.file, _KIND):
             if model.tree.get("ds_autoep_layers") or model.tree.get("autoep_layers"):
@@ -70,7 +70,7 @@ def _step_in(folder: CheckpointPath) -> CheckpointPath:
 def _not_only_zero(file: CheckpointPath) -> CheckpointError:
     return CheckpointError(
         f"{file} is from a run with tensor, pipeline or expert parallelism beside ZeRO, which "
-        "hyperinit cannot join. Convert the checkpoint with DeepSpeed's ds_to_universal.py."
+        "hyperinit cannot join. Export whole weights with the program that trained it."
     )
 
 

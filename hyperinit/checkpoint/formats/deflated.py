@@ -19,16 +19,20 @@ _BOOKMARK_BYTES = 8 << 20
 class _Bookmark(NamedTuple):
     produced: int
     consumed: int
+    crc: int
     inflater: Any
 
 
 class Deflated(CheckpointPath):
     """A stream can only be inflated from its start, so reading leaves bookmarks to resume from."""
 
-    def __init__(self, archive: CheckpointPath, name: str, packed: range, size: int) -> None:
+    def __init__(
+        self, archive: CheckpointPath, name: str, packed: range, size: int, crc: int
+    ) -> None:
         if size > _MAX_RATIO * len(packed):
             raise damaged(archive, f"its {name!r} cannot have {size} bytes")
         self._archive, self._member, self._packed, self._size = archive, name, packed, size
+        self._crc = crc
         self._bookmarks: list[_Bookmark] = []
         self._lock = threading.Lock()
 
@@ -59,24 +63,24 @@ class Deflated(CheckpointPath):
         with self._lock, parsing(self._archive, "a zip archive"):
             earlier = bisect.bisect(self._bookmarks, offset, key=lambda mark: mark.produced)
             if earlier:
-                produced, consumed, inflater = self._bookmarks[earlier - 1]
+                produced, consumed, crc, inflater = self._bookmarks[earlier - 1]
                 inflater = inflater.copy()
             else:
-                produced, consumed, inflater = 0, 0, zlib.decompressobj(-zlib.MAX_WBITS)
+                produced, consumed, crc, inflater = 0, 0, 0, zlib.decompressobj(-zlib.MAX_WBITS)
             while produced < offset + len(buffer):
                 unread = inflater.unconsumed_tail
                 if not unread:
                     part = self._packed[consumed : consumed + _STEP_BYTES]
-                    unread, consumed = (
-                        self._archive.read(part.start, len(part)),
-                        consumed + len(part),
-                    )
+                    unread = self._archive.read(part.start, len(part))
+                    consumed += len(part)
                 data = inflater.decompress(unread, _STEP_BYTES)
                 if not data and (inflater.eof or not unread):
                     raise damaged(self._archive, f"its {self._member!r} ends too early")
                 wanted = data[max(offset - produced, 0) : offset + len(buffer) - produced]
                 place = max(produced - offset, 0)
                 buffer[place : place + len(wanted)] = wanted
-                produced += len(data)
+                produced, crc = produced + len(data), zlib.crc32(data, crc)
+                if produced >= self._size and self._crc not in (0, crc):
+                    raise damaged(self._archive, f"the checksum of its {self._member} is wrong")
                 if produced // _BOOKMARK_BYTES > len(self._bookmarks):
-                    self._bookmarks.append(_Bookmark(produced, consumed, inflater.copy()))
+                    self._bookmarks.append(_Bookmark(produced, consumed, crc, inflater.copy()))

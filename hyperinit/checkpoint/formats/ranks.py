@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TypeGuard
 
-from hyperinit.checkpoint.formats.checksums import InRecord, Record
+from hyperinit.checkpoint.formats.checksums import InRecord
 from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.io.ranges import unreadable_in
 from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError
@@ -23,8 +22,7 @@ def require_ranks(
     present = set(ranks)
     if (lost := next((rank for rank in range(count) if rank not in present), None)) is not None:
         raise CheckpointNotFoundError(
-            f"{name_of(lost)} is missing from {folder}, which should hold {count} such. "
-            "Copy or download it."
+            f"{name_of(lost)} is missing from {folder}. Copy or download it."
         )
     if len(ranks) != count:
         raise CheckpointError(
@@ -43,23 +41,19 @@ def are_copies(recipes: Sequence[Recipe]) -> bool:
     return all(_is_copy(recipes[0], other) for other in recipes[1:])
 
 
-def _has_fresh_checksum(recipe: Recipe) -> TypeGuard[InRecord]:
-    """Tools that rewrite safetensors copy the checksum in their metadata, whatever they change."""
-    return isinstance(recipe, InRecord) and type(recipe.record) is Record
-
-
 def _is_copy(first: Recipe, second: Recipe) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     size = math.prod(first.shape)
     if not size or unreadable_in(first) or unreadable_in(second):
         return True
-    if _has_fresh_checksum(first) and _has_fresh_checksum(second):
+    if isinstance(first, InRecord) and isinstance(second, InRecord):
         places = {
             (t.offset - t.record.span.start, t.strides, len(t.record.span)) for t in (first, second)
         }
         fills_record = size * first.dtype.itemsize == len(first.record.span)
-        if len(places) == 1 and (fills_record or first.record.crc == second.record.crc):
+        comparable = len(places) == 1 and first.record.covers_only_its_bytes
+        if comparable and (fills_record or first.record.crc == second.record.crc):
             return first.record.crc == second.record.crc
     return _sample(first) == _sample(second)
 

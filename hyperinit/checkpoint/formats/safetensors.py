@@ -109,6 +109,8 @@ class _NamesAndValues(Record):
 
     header: dict[str, Any] = field(default_factory=dict)
 
+    covers_only_its_bytes = False
+
     def covered(self) -> Iterator[bytes]:
         for name, entry in sorted(self.header.items()):
             yield name.encode(errors="replace")

@@ -66,7 +66,8 @@ def _weights_among(names: Sequence[str]) -> list[_Series]:
         series
         for series in _series_among(names)
         if not _NOT_WEIGHTS.search(series.before + series.after)
-        and (series.count or (len(series.names) > 1 and min(series.names)[0] < 2))
+        and len(series.names) > 1  # A lone file may hold the whole model.
+        and (series.count or min(series.names)[0] < 2)
     ]
 
 

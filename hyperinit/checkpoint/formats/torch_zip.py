@@ -110,7 +110,7 @@ def _record(
         )
     if entry.compress_type == zipfile.ZIP_STORED:
         return Record(file, packed, name, entry.CRC)
-    member = Deflated(file, name, packed, entry.file_size)
+    member = Deflated(file, name, packed, entry.file_size, entry.CRC)
     return Record(member, range(member.size), name, entry.CRC)
 
 

@@ -8,6 +8,7 @@ import shutil
 import struct
 import tarfile
 import zipfile
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -207,6 +208,30 @@ def test_every_checksum_can_be_checked(torch, saved_by_ranks, tmp_path):
             )
         with pytest.raises(CheckpointError, match=r"_1[._].* checksum of its data/\d+ is wrong"):
             check_all(open_contents(copy))
+
+
+def test_checksums_that_cost_little_are_checked_on_reading(torch, server):
+    weights = {
+        "small": torch.randn(5, 3).T,
+        "medium": torch.randn(9000),
+        "large": torch.randn(99_000),
+    }
+    file = server.folder / "model.pt"
+    torch.save(weights, file)
+    again = Path(zipped_again(file, server.folder))
+    with zipfile.ZipFile(file) as archive:
+        for number in range(3):
+            crc = archive.getinfo(f"model/data/{number}").CRC.to_bytes(4, "little")
+            for each in (file, again):
+                each.write_bytes(each.read_bytes().replace(crc, b"1234"))
+    for place, names in [
+        (file, ["small"]),
+        (f"{server.url}/model.pt", ["medium"]),
+        (again, weights),
+    ]:
+        for name in names:
+            with pytest.raises(CheckpointError, match=r"checksum of its data/\d is wrong"):
+                np.asarray(open_checkpoint(place)[name], np.float64)
 
 
 def read_values(path):

@@ -84,24 +84,29 @@ def test_plain_tensors_are_copies_only_if_all_are_equal(torch, tmp_path, zipped)
     assert_holds(open_checkpoint(tmp_path, split={"*": 0}), expected)
 
 
-def test_missing_repeated_and_foreign_files(saved_by_ranks, copy_of):
+def test_missing_repeated_and_foreign_files(copy_of):
     folder = copy_of("verl")
     files = sorted(folder.glob("model_*"))
     assert_notices_bad_file(folder, files[2])
     files[3].unlink()
     assert_refused(folder, "model_world_size_4_rank_3.pt is missing")
-    alone = open_checkpoint(files[0])
-    assert_same(alone["transposed"], saved_by_ranks[1]["transposed"])
-    with pytest.raises(CheckpointError, match=r"part of a DTensor.*rank_3\.pt is missing"):
-        np.asarray(alone["grid"])
     shutil.copy(files[2], files[3])
     assert_refused(folder, "copy of another's")
-    shutil.copy(files[0], folder / "ema_world_size_4_rank_0.pt")
+    for file in files:
+        shutil.copy(file, folder / file.name.replace("model", "ema"))
     assert_refused(folder, "several checkpoints", "ema_world_size_4_rank_0.pt")
 
     folder = copy_of("engines")
     (folder / "step9-rank3.pt").unlink()
     assert_refused(folder, "step9-rank3.pt is missing")
+
+
+def test_a_lone_file_is_read_as_far_as_it_goes(saved_by_ranks, tmp_path):
+    shutil.copy(saved_by_ranks[0] / "verl/model_world_size_4_rank_0.pt", tmp_path)
+    checkpoint = open_checkpoint(tmp_path)
+    assert_same(checkpoint["transposed"], saved_by_ranks[1]["transposed"])
+    with pytest.raises(CheckpointError, match=r"part of a DTensor.*rank_1\.pt is missing"):
+        np.asarray(checkpoint["grid"])
 
 
 def test_one_ranks_dtensor_is_not_taken_for_the_whole(saved_by_ranks):
