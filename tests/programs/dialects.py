@@ -80,8 +80,9 @@ def _paddle():
         return tensor[(*[slice(None)] * axis, slice(start, start + length))]
 
     def narrow(tensor, *where):
-        """Paddle's own forgets the offset of a view."""
-        return sliced(tensor, *where) if tensor.offset else tensor.narrow(*where)
+        """Paddle's own forgets the offset of a view, and Paddle 3.1 has none."""
+        is_right = hasattr(tensor, "narrow") and not tensor.offset
+        return tensor.narrow(*where) if is_right else sliced(tensor, *where)
 
     def chunk(tensor, parts, axis):
         """Paddle's own makes copies."""
@@ -89,6 +90,7 @@ def _paddle():
         return [sliced(tensor, axis, part * length, length) for part in range(parts)]
 
     return _common("paddle") | {
+        "permute": lambda tensor, order: tensor.transpose(list(order)),
         "narrow": narrow,
         "chunk": chunk,
         "Layer": nn.Layer,
