@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from hyperinit.core.dtypes import BFLOAT16, Array, DType
+from hyperinit.core.dtypes import BFLOAT16, FLOAT32, Array, DType
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.core.recipes.kinds import constant_in
 from hyperinit.platforms.paddle import internals
@@ -77,7 +77,9 @@ def constant(shape: Shape, dtype: DType, value: Any) -> Recipe:
     """A constant, rounded by Paddle's own rules."""
     if value in (0, 1):
         return Constant(shape, dtype, value)
-    return Constant(shape, dtype, to_array(internals.scalar(value, paddle_dtype(dtype))))
+    # Paddle rounds to float16 by way of float32, but 3.1 truncates in the second step.
+    first = FLOAT32 if dtype == np.float16 else dtype
+    return Constant(shape, dtype, to_array(internals.scalar(value, paddle_dtype(first))))
 
 
 def move(tensor: Any, device: str) -> None:

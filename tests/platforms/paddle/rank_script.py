@@ -240,10 +240,13 @@ def fleet_with(kind):
     def reused(ranks, **options):
         return everyone if len(ranks) == world else new_group(ranks, **options)
 
+    kind_of_stage = meta_parallel.PipelineLayer
+    links = kind_of_stage._construct_shared_comm  # Paddle 3.1 trips over its None for one stage.
     # Over gloo, connecting a second group fails now and then.
     with (
         mock.patch.object(dist, "new_group", reused),
         mock.patch.object(dist.ParallelEnv, "device_id", 0),  # A CPU build has none.
+        mock.patch.object(kind_of_stage, "_construct_shared_comm", lambda self: links(self) or {}),
     ):
         fleet.init(is_collective=True, strategy=strategy)
         yield
