@@ -77,7 +77,7 @@ def dispatch(block: Block, call: Call) -> Any:
             warn_of_real_draw(written[0])
         return call.map(operands.read).run()
     recipe = _by_formula(call)
-    # Only a large constant is worth deferring, in case that it becomes a parameter.
+    # Only a large constant is worth deferring, in case it becomes a parameter.
     small = isinstance(recipe, Constant) and math.prod(recipe.shape) < _LARGE
     if call.name in _ALLOCATING and not written and not deferred and (small or recipe is None):
         return _run_real(block, call, tensors)
@@ -89,7 +89,7 @@ def dispatch(block: Block, call: Call) -> Any:
     else:
         result = records.deferred(recipe)
     _inherit(call, deferred, result)
-    if call.name in _ALLOCATING and small and not written:  # It is like a deferred tensor.
+    if call.name in _ALLOCATING and small and not written:  # `ones_like(weight)`, say
         records.note_real(result := operands.read(result))
     return result
 

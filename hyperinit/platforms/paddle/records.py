@@ -41,7 +41,7 @@ class Storage(records.Storage):
 class Record(records.ViewRecord):
     storage: Storage
     view: View | None = None
-    data: Any = None  # The tensor's ``data``, by which we see if that is assigned to.
+    data: Any = None  # the tensor's ``data``, to notice when that is assigned to
     data_of: weakref.ref[Any] | None = None  # the tensor whose ``data`` this one is
     same_on_all_ranks: bool = False  # A broadcast would change nothing.
 
