@@ -4,6 +4,7 @@
 #   make test                   the checks, and the tests in every environment
 #   make test BACKEND=paddle    one of them: none, torch, paddle, mindspore, all or flax
 #   make lint                   ruff, mypy and import-linter
+#   make docs                   the manual as a site, in build/site
 #   make zoo                    compare with plain construction, over many published architectures
 #   make matrix                 each adapter's suite on each supported version; needs micromamba
 #   make bench                  the benchmarks
@@ -26,7 +27,7 @@ ifneq ($(filter-out $(BACKENDS),$(BACKEND)),)
 $(error BACKEND must be one of: $(BACKENDS))
 endif
 
-.PHONY: matrix help demo test lint zoo compare bench clean $(BACKENDS:%=test-%)
+.PHONY: docs matrix help demo test lint zoo compare bench clean $(BACKENDS:%=test-%)
 
 help:
 	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
@@ -47,6 +48,9 @@ matrix: .venv-none/ready
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
+docs: .venv-docs/ready
+	.venv-docs/bin/python -m mkdocs build --quiet
+
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check
 	.venv-lint/bin/ruff format --check
@@ -57,7 +61,7 @@ test:
 ifdef BACKEND
 	@$(MAKE) --no-print-directory $(BACKEND:%=test-%)
 else
-	@$(MAKE) $(PARALLEL) --keep-going lint $(BACKENDS:%=test-%)
+	@$(MAKE) $(PARALLEL) --keep-going lint docs $(BACKENDS:%=test-%)
 	@echo "All checks and tests passed."
 endif
 
@@ -106,7 +110,7 @@ endef
 	.venv-torch/bin/python $(INSTALL) --no-deps timm==1.0.32
 	@touch $@
 
-.venv-mindspore/ready .venv-paddle/ready .venv-lint/ready: .venv-%/ready: pyproject.toml | .venv-none/ready
+.venv-mindspore/ready .venv-paddle/ready .venv-lint/ready .venv-docs/ready: .venv-%/ready: pyproject.toml | .venv-none/ready
 	$(call extend,$*,none)
 	@touch $@
 

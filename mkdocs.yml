@@ -1,0 +1,64 @@
+site_name: hyperinit
+site_dir: build/site
+use_directory_urls: false
+strict: true
+hooks: [docs/site.py]
+exclude_docs: site.py
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, search.highlight]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      toggle: { icon: material/weather-night, name: Dark }
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      toggle: { icon: material/weather-sunny, name: Light }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_section_style: list
+            filters: ["!^_"]
+            heading_level: 3
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+validation:
+  anchors: warn
+  omitted_files: warn
+
+nav:
+  - index.md
+  - concepts.md
+  - Frameworks: [torch.md, paddle.md, mindspore.md, versions.md]
+  - Guides:
+      - libraries.md
+      - training.md
+      - checkpoints.md
+      - sharding.md
+      - accelerate.md
+      - troubleshooting.md
+  - Reference:
+      - api.md
+      - reference.md
+      - cli.md
+      - formats.md
+      - stores.md
+      - summary.md
+      - reproducibility.md
+      - stream.md
+  - Figures: [performance.md, fidelity.md]
+  - Project: [plugins.md, architecture.md, CHANGELOG.md, CONTRIBUTING.md]
