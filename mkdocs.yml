@@ -34,7 +34,9 @@ plugins:
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
-  - toc: { permalink: true }
+  - toc:
+      permalink: true
+      slugify: !!python/object/apply:pymdownx.slugs.slugify { kwds: { case: lower } }  # as on GitHub
 
 validation:
   anchors: warn

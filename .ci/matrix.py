@@ -4,6 +4,7 @@ Python and PyTorch's CPU builds come from conda-forge, through micromamba. The r
 """
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
@@ -57,14 +58,20 @@ def main():
     parser.add_argument(
         "rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; default: all"
     )
+    parser.add_argument("--newest", action="store_true", help="default to the newest releases")
+    parser.add_argument("--list", action="store_true", help="only print the rows, as JSON")
     arguments, for_pytest = parser.parse_known_args()
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"unknown rows: {', '.join(unknown)}")
+    rows = arguments.rows or [name for name in ROWS if name.endswith("newest") == arguments.newest]
+    if arguments.list:
+        print(json.dumps(rows))
+        return
     if not shutil.which("micromamba"):
         parser.error("micromamba is not on the PATH")
     print("| Framework | Version | Python | Tests |\n|---|---|---|---|", flush=True)
     failed = []
-    for name in arguments.rows or [name for name in ROWS if not name.endswith("newest")]:
+    for name in rows:
         with tempfile.TemporaryDirectory(prefix=".venv-", dir=ROOT) as folder:
             passed, line = run(name, install(name, Path(folder, "env")), for_pytest)
         print(line, flush=True)
