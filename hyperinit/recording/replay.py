@@ -48,15 +48,20 @@ def replayed(
 
 def compute_now(recipe: Recipe, take_seed: Callable[[], int]) -> Array:
     """A recipe's values, for a constructor that reads them. Its draws keep these values."""
-    if unfixed := [draw for draw in draws_in(recipe) if draw.fixed_key is None]:
+    if any(draw.fixed_key is None for draw in draws_in(recipe)):
         warn(
             "The model's code read a random value while it was being deferred. That value was "
             "fixed now from the framework's generator, so materialize's seed has no effect on it. "
             "Seed that generator alike on every rank."
         )
-        for draw in unfixed:
-            draw.fixed_key = derive_key(take_seed(), "", 0)
+        fix_draws(recipe, take_seed)
     return recipe.compute(Context())
+
+
+def fix_draws(recipe: Recipe, take_seed: Callable[[], int]) -> None:
+    """Decide a recipe's random values now, by the framework's generator."""
+    for draw in draws_in(recipe):
+        draw.fixed_key = draw.fixed_key or derive_key(take_seed(), "", 0)
 
 
 def warn_of_draw_now(operator: str, why: str = "cannot be deferred") -> None:

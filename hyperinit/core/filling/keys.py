@@ -54,8 +54,8 @@ def _warn_of_lost_holders(names_now: Mapping[Origin, Sequence[str]]) -> None:
         if len(names) < len(late) and origin.owners and carried(late[0], late, names) != names[0]:
             warn(
                 f"The layer of {names[0]!r} was shared or copied outside a block, and its first "
-                f"holder, {late[0]!r}, has been deleted since. It gets other random values than "
-                "in the whole model. Share or copy it inside `with init_empty_weights():`."
+                f"holder, {late[0]!r}, is gone. If this is a stage, it gets other random values "
+                "than the whole model. Share, copy or move layers inside `with init_empty_weights():`."
             )
             return
 

@@ -22,6 +22,7 @@ from hyperinit.platforms.torch.calls import swapped, tensors_in
 from hyperinit.platforms.torch.initializers import WHOLE
 from hyperinit.platforms.torch.innermost import is_recording
 from hyperinit.plugins import RecipeError, cast
+from hyperinit.recording.replay import fix_draws
 
 _VIEWS = ("__getitem__", "chunk", "narrow", "split", "t", "transpose", "unbind", "view")
 _CASTS = ("bfloat16", "double", "float", "half", "to", "type")
@@ -54,8 +55,10 @@ def _unguarded(tensor: Tensor) -> Iterator[None]:
 def fix_for_accelerate(tensor: Tensor) -> None:
     """accelerate's own block leaves random buffers real, and its dispatch counts on that."""
     storage = storages.storage_of(tensor)
-    is_buffer = storage and storage.recipe and not (storage.parameter or storage.kept)
-    if storage and is_buffer and internals.caller("dispatch_model", "accelerate", depth=64):
+    if storage is None or storage.recipe is None or storage.parameter or storage.kept:
+        return
+    if internals.caller("dispatch_model", "accelerate", depth=64):
+        fix_draws(storage.recipe, storages.take_seed)
         storages.make_real(storage, tensor)
 
 

@@ -147,7 +147,7 @@ class TorchRecording(Recording):
         local = internals.local_tensor(tensor)
         if kind == "buffer" and storages.has_storage(tensor):
             held.hold(name, tensor)
-            tensor = local = self.register_buffer(module, tensor, include_buffers)
+            tensor = local = self.register_buffer(module, tensor, include_buffers and self.defers())
             table(module)[name] = tensor
         if storage := self.storage_of(local):
             if local is not tensor:

@@ -263,6 +263,12 @@ def test_the_innermost_device_wins():
     assert materialize(outer).w.tolist() == [3.0]
 
 
+def test_an_inner_device_wins_over_included_buffers():
+    with init_empty_weights(include_buffers=True, backend="torch"), torch.device("cpu"):
+        model = nn.BatchNorm1d(2)
+    assert model.running_var.tolist() == [1, 1]
+
+
 def test_a_new_parameter_on_older_memory_is_deferred():
     table = grid()
     assert torch.equal(deferred(nn.Embedding.from_pretrained, table).weight, grid())
