@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from hyperinit.api.materializing import materialize
 from hyperinit.api.model_loading import LoadOptions, prepare_load
 from hyperinit.api.state.loose import LOOSE
 from hyperinit.api.state.stored import Stored
-from hyperinit.api.state.tree import Plain, Tree, is_stateful, joined, setter_of
+from hyperinit.api.state.tree import Plain, Tree, hand_over, is_stateful, joined
 from hyperinit.checkpoint.loading.policies import Policy
 from hyperinit.checkpoint.loading.report import LoadReport
 from hyperinit.checkpoint.stored.tensors import StoredTensor
@@ -22,6 +23,8 @@ from hyperinit.core.names import renamed
 from hyperinit.core.recipes.kinds import Values
 from hyperinit.plugins import choice
 from hyperinit.plugins.registry import registry
+
+_UNUSABLE = object()  # a stored value whose problem has been noted
 
 
 def is_state(thing: object) -> bool:
@@ -56,6 +59,12 @@ def _within(options: LoadOptions, prefix: str) -> LoadOptions:
     return replace(options, policies=replace(old, missing=missing, mismatched=mismatched))
 
 
+def _initialize(model: object, options: LoadOptions) -> None:
+    shared = ("seed", "device", "dtype", "plan", "rename", "progress")
+    if not options.defer:
+        materialize(model, **{name: getattr(options, name) for name in shared})
+
+
 class _Loader:
     def __init__(self, tree: Tree, stored: Stored, options: LoadOptions) -> None:
         self.tree, self.stored, self.options = tree, stored, options
@@ -66,18 +75,17 @@ class _Loader:
         self.names: dict[int, list[str]] = {}  # of the models' tensors, by their ids
         self.loads: list[tuple[str, Callable[[], LoadReport]]] = []  # each with its prefix
         self.assignments: list[Callable[[], None]] = []
+        self.handovers: list[Callable[[], None]] = []  # of loaded states, to their objects
 
     def check(self) -> None:
         for name, model in self.tree.models.items():
             self._check_model(name, model)
-        handovers = []
-        while self.tree.stateful:
+        while self.tree.stateful:  # An object's state may hold more of them.
             name = next(iter(self.tree.stateful))
-            handovers.append(self._open(name, self.tree.stateful.pop(name)))
+            self._open(name, self.tree.stateful.pop(name))
         self._check_tensors()
         for name, leaf in self.tree.plain.items():
             self._check_plain(name, leaf)
-        self.assignments += handovers
         self._conclude()
 
     def write(self) -> LoadReport:
@@ -86,8 +94,8 @@ class _Loader:
                 if isinstance(value, list):
                     value = [joined(prefix, name) for name in value]
                 vars(self.report)[field] += value
-        for assign in self.assignments:
-            assign()
+        for call in [*self.assignments, *self.handovers]:
+            call()
         return self.report
 
     def _key(self, name: str) -> str:
@@ -96,12 +104,14 @@ class _Loader:
 
     def _check_model(self, name: str, model: object) -> None:
         known, earlier = choice.owner_of(model, "model"), set(self.names)
-        own: dict[str, None] = {}
+        own: dict[str, None] = {}  # every spelling of the names of its own tensors
+        saved = []
         for info in known.adapter().describe(model):
             spellings = [renamed(info.name, self.options.rename), *info.aliases]
             self.names.setdefault(id(info.tensor), []).extend(spellings)
             if id(info.tensor) not in earlier:
                 own.update(dict.fromkeys(spellings))
+                saved += [info.name] if info.persistent else []
         prefix, keys = joined(name, ""), list(self.stored.below(name))
         # MindSpore's files do not nest: all of their names are at the top.
         flat = [key for key in own if key in self.stored.tensors and key not in self.claimed]
@@ -112,13 +122,11 @@ class _Loader:
             part, within = self.stored.part(prefix, keys)
             options = _within(self.options, name)
             self._prepare(name, known, model, part, options, without=earlier, within=within)
-        elif own:
-            self._note_missing(name)
-            if self.options.policies.missing.of([name]) == "init":
-                self.problems.append(f"The checkpoint lacks all of {name!r}: materialize it.")
+        elif "init" in [self._note_missing(joined(name, each)) for each in saved]:
+            self.assignments.append(partial(_initialize, model, self.options))
 
-    def _open(self, name: str, stateful: Any) -> Callable[[], None]:
-        """Add an object's state to the tree, and return the call that hands it back."""
+    def _open(self, name: str, stateful: Any) -> None:
+        """Add an object's state to the tree."""
         stored = self.stored.below(self._key(name))
         backends = (known.adapter() for known in registry().backends.values() if known.imported)
         try:
@@ -127,16 +135,16 @@ class _Loader:
         except MismatchError as error:
             self.problems.append(f"{name!r} {error}" if name else f"The optimizer {error}")
             self.claimed.update(joined(self._key(name), each) for each in stored)
-            return _nothing
+            return
         if stand_in and self.tree.models and (self.options.plan or self.options.defer):
             raise UsageError(
                 "An optimizer's state takes the layout of the weights, which plan= and defer=True "
                 "leave open. Load the model first, and then the rest of the state."
             )
-        owner, holder = stand_in or stateful, [(stand_in or stateful).state_dict()]
+        owner = stand_in or stateful
+        holder = [owner.state_dict()]  # The state may be one plain value, which gets replaced.
         self.tree.add(name, holder[0], partial(holder.__setitem__, 0))
-        setter = setter_of(owner)
-        return lambda: setter(holder[0]) if setter else None
+        self.handovers.append(lambda: hand_over(owner, holder[0]))
 
     def _check_tensors(self) -> None:
         tensors, entries = {}, {}
@@ -206,13 +214,15 @@ class _Loader:
         self._note_mismatched(name, "is a plain value, and the checkpoint's is a tensor.")
         return _UNUSABLE
 
-    def _note_missing(self, name: str) -> None:
+    def _note_missing(self, name: str) -> str:
+        """Returns the policy for it."""
         self.report.missing.append(name)
         policy = self.options.policies.missing.of([name])
         if policy == "error":
             self.lacking.append(name)
         elif policy == "init":
             self.report.initialized.append(name)
+        return policy
 
     def _note_mismatched(self, name: str, why: str) -> None:
         self.report.mismatched.append(name)
@@ -240,10 +250,3 @@ class _Loader:
             )
         if unexpected and policy == "warn":
             warn(f"{surplus} Pass unexpected='ignore' if that is meant.")
-
-
-_UNUSABLE = object()  # a stored value whose problem has been noted
-
-
-def _nothing() -> None:
-    return

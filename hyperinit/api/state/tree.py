@@ -15,6 +15,8 @@ from hyperinit.plugins import choice
 
 Setter: TypeAlias = Callable[[Any], None]
 
+_SETTERS = ("load_state_dict", "set_state_dict")
+
 
 class Plain(NamedTuple):
     """A value such as a step or a list of rates. ``put`` replaces it, if its container allows."""
@@ -64,11 +66,11 @@ def joined(prefix: str, key: object) -> str:
 
 
 def is_stateful(value: object) -> bool:
-    return hasattr(value, "state_dict") and setter_of(value) is not None
+    return hasattr(value, "state_dict") and any(hasattr(value, name) for name in _SETTERS)
 
 
-def setter_of(stateful: object) -> Setter | None:
-    return getattr(stateful, "load_state_dict", None) or getattr(stateful, "set_state_dict", None)
+def hand_over(stateful: object, state: object) -> None:
+    next(getattr(stateful, name) for name in _SETTERS if hasattr(stateful, name))(state)
 
 
 def _is_tensor(value: object) -> bool:
