@@ -10,10 +10,17 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
-PLUGIN = ROOT / "examples" / "hyperinit-keras"
+# Every other example is run here, without arguments.
+RUN_ELSEWHERE = {
+    "any_framework.py": "test_frameworks_agree.py::test_the_example_prints_one_digest",
+    "lifecycle.py": "trainers/test_on_ranks.py::test_the_example_of_a_models_whole_life",
+    "load_sharded.py": "checkpoint/loading/test_published.py::"
+    "test_smollm2_generates_the_same_text_under_fsdp2_and_tensor_parallelism",
+}
+EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.name not in RUN_ELSEWHERE]
 
 BACKEND_OF = {
-    **dict.fromkeys(["torch", "accelerate", "peft", "transformers"], "torch"),
+    **dict.fromkeys(["torch", "accelerate", "lightning", "peft", "transformers"], "torch"),
     **{name: name for name in ("keras", "mindspore", "paddle")},
 }
 
@@ -69,14 +76,24 @@ def test_the_code_on_a_page_runs(page, tmp_path):
     run(script, tmp_path)
 
 
-def examples_without_a_test():
-    tests = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/**/*.py"))
-    return [path for path in sorted(ROOT.glob("examples/*.py")) if path.name not in tests]
-
-
-@pytest.mark.parametrize("path", [case(p, p.read_text("utf-8")) for p in examples_without_a_test()])
+@pytest.mark.parametrize("path", [case(path, path.read_text("utf-8")) for path in EXAMPLES])
 def test_an_example_runs(path, tmp_path):
     run(path, tmp_path)
+
+
+@pytest.mark.parametrize(("example", "test"), RUN_ELSEWHERE.items())
+def test_an_example_that_is_not_run_here_still_has_its_test(example, test):
+    file, name = test.split("::")
+    assert (ROOT / "examples" / example).is_file()
+    assert f"\ndef {name}(" in (ROOT / "tests" / file).read_text(encoding="utf-8")
+
+
+def test_the_guide_to_training_shows_its_example_as_it_is():
+    guide = (ROOT / "docs" / "training.md").read_text(encoding="utf-8")
+    example = (ROOT / "examples" / "lifecycle.py").read_text(encoding="utf-8")
+    shown = re.findall(r"(?s)```py\n(.*?)```", guide.partition("\n## Trainers")[0])
+    assert len(shown) >= 3
+    assert [code for code in shown if code not in example] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -84,20 +101,3 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"))
     links = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-def test_the_tutorial_shows_the_example_plugin_as_it_is():
-    shown = [code for _, code in blocks(ROOT / "docs" / "plugins.md", "(?:py|toml)")]
-    modules = [path.read_text() for path in PLUGIN.glob("hyperinit_keras/*.py")]
-    tests = [*PLUGIN.glob("tests/*.py"), ROOT / "tests" / "plugins" / "test_formats.py"]
-    others = [path.read_text() for path in (PLUGIN / "pyproject.toml", *tests)]
-    assert [code for code in modules if code not in shown] == []
-    assert [code for code in shown if not any(code in file for file in modules + others)] == []
-
-
-def test_the_tutorial_lists_the_whole_interface():
-    from hyperinit import plugins
-
-    page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
-    names = [*plugins.__all__, *(name for name in vars(plugins.Backend) if name[0] != "_")]
-    assert [name for name in names if not re.search(rf"`{name}\b", page)] == []

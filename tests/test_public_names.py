@@ -15,10 +15,11 @@ FILLING = "device=None, dtype=None, plan=None, rename=None"
 SIGNATURES = {
     "init_empty_weights": "include_buffers=False, *, backend=None",
     "init_on_device": "device, include_buffers=False, *, backend=None",
-    "materialize": f"model, *, seed=None, {FILLING}, progress=None",
+    "materialize": f"model, *, seed=None, {FILLING}, share=False, progress=None",
     "load": (
         f"model, checkpoint, *, {FILLING}, saved_by=None, missing='error', mismatched='error', "
-        "unexpected='warn', mode='set', mmap=False, seed=None, progress=None"
+        "unexpected='warn', mode='set', defer=False, mmap=False, share=False, seed=None, "
+        "progress=None"
     ),
     "open_checkpoint": "path, *, format=None, split=None",
     "concat": "tensors, dim",
