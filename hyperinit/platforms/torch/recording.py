@@ -53,7 +53,6 @@ class TorchRecording(Recording):
         records.notice_missed_writes(tensor)
         storage.seen_in, storage.is_late_cast = self.stamp, False
         self.note_storage(storage)
-        self.follow(tensor)
         return storage
 
     def pending(self, tensor: torch.Tensor) -> TorchStorage | None:

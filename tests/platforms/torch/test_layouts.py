@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from hyperinit import init_empty_weights, materialize
+from hyperinit import HyperinitError, init_empty_weights, materialize
 
 
 @contextmanager
@@ -66,6 +66,15 @@ def test_a_dtensor_of_a_weight_that_was_built_with_its_local_shape():
         model.weight = nn.Parameter(DTensor.from_local(model.weight, mesh, [Shard(0)]))
         ours = materialize(model, seed=0).weight.to_local()
     assert torch.equal(ours, materialize(layer(8), seed=0).weight[4:])
+
+
+def test_a_write_to_the_local_tensor_itself_is_refused():
+    with playing(1, 2) as mesh:
+        model = fully_shard(layer(8), mesh=mesh)
+        with init_empty_weights():
+            model.weight._local_tensor.zero_()  # It is what to_local() gives up to PyTorch 2.10.
+        with pytest.raises(HyperinitError, match="local shard"):
+            materialize(model, seed=0)
 
 
 @pytest.mark.parametrize("empty_first", [False, True])
