@@ -148,6 +148,8 @@ def _scaled(
         counts = ()
     if len(counts) == 1 and counts[0] in shape[1:] and not _is_per_row(settings()):
         raise _Doubt("its shape does not say whether it scales rows or columns")
+    if len(counts) == 3 and counts[1] > 1 and settings().get("quant_method") == "fbgemm_fp8":
+        raise _Doubt("FBGEMM stores the scales of some experts' columns as if they were of rows")
     counts = (*counts, *(1 for _ in shape[len(counts) :]))
     block = _block(shape, counts, _stated_blocks(settings()))
     if block is None:

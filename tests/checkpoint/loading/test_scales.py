@@ -216,3 +216,10 @@ def test_gpt_oss_gets_what_transformers_dequantises(tmp_path):
         model = GptOssForCausalLM(config)
     load(model, saved(tmp_path, tensors, {"quant_method": "mxfp4"}), unexpected="error")
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_fbgemms_scales_across_stacked_experts_are_refused(tmp_path):
+    tensors = {"down_proj": codes(2, 8, 4), "down_proj_scale": scales(2, 4, 1)}
+    folder = saved(tmp_path, tensors, {"quant_method": "fbgemm_fp8"})
+    with pytest.raises(HyperinitError, match="columns as if they were of rows"):
+        load(Model({"down_proj": drawn(2, 8, 4)}), folder)
