@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import time
 from typing import TypeVar
 
 from hyperinit.api.narrowing import warn_of_narrowing
@@ -24,6 +26,7 @@ from hyperinit.core.layout.specs import as_int
 from hyperinit.core.names import Rename
 from hyperinit.plugins import choice
 
+_log = logging.getLogger(__name__)
 Model = TypeVar("Model")
 
 
@@ -58,7 +61,7 @@ def materialize(
     backend = known.adapter()
     with turn(model), sharing(model, share) as shared:
         seed = None if seed is None else as_int(seed, "seed")
-        place = choice.real_device(device, known)
+        place, started = choice.real_device(device, known), time.perf_counter()
         targets = find_targets(backend, model, device=place, dtype=dtype, plan=plan, rename=rename)
         jobs = recipe_jobs(targets)
         warn_of_discarded_recipes(targets)
@@ -72,6 +75,7 @@ def materialize(
                 warn_of_stale(model, targets, {})
                 label = "Loading" if any(job.recipe.external for job in jobs) else "Initialising"
                 jobs = following_jobs(backend, targets) + jobs
+                _log.debug("Planned in %.3f s.", time.perf_counter() - started)
                 run(backend, jobs, keys, label=label, progress=progress, shared=shared)
         elif whole := [target.info.name for target in targets if target.needs_cutting]:
             warn(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -34,6 +36,8 @@ from hyperinit.core.layout.plans import ShardPlan
 from hyperinit.core.names import Rename
 from hyperinit.plugins import choice
 from hyperinit.plugins.registry import KnownBackend, registry
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +72,7 @@ def prepare_load(
     ``without`` has the ids of tensors to leave out. ``within`` says of which contents the
     checkpoint is a part, and which prefix its names have lost.
     """
-    load = _Load(known, model, options, without)
+    load, started = _Load(known, model, options, without), time.perf_counter()
     targets = load.find_targets()
     if options.defer:
         _refuse_real_model(targets)
@@ -92,6 +96,7 @@ def prepare_load(
         if hooked and not options.add:
             hooked.warn_of_absent_extra_state(options.policies.missing)
         undo.pop_all()
+        _log.debug("Opened and planned in %.3f s.", time.perf_counter() - started)
         return write
 
 
@@ -128,6 +133,12 @@ class _Load:
         """``optional`` are tensors that may be absent."""
         own, savers = self.known.registration.conventions, _conventions_in(entries)
         matches = self.match(targets, entries)
+        _log.debug(
+            "Found %d of %d tensors among %d stored ones, saved by %s, with %r for the prefix %r.",
+            *map(len, (matches.copies, targets, entries)),
+            " and ".join(savers) or "an unknown framework",
+            *matches.prefixes,
+        )
         fitter = Fitter(self.backend, targets, entries, own, savers, matches, self.options.defer)
         plan = plan_load(targets, matches, fitter, self.options.policies, optional)
         jobs.refuse_changes(targets, plan, self.device, self.options.add)

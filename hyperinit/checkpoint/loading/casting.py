@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ from hyperinit.checkpoint.stored.scales import unpacked
 from hyperinit.checkpoint.stored.tensors import StoredTensor, saver_of, scaling_of
 from hyperinit.core.dtypes import DType, is_float8, is_floating
 from hyperinit.core.filling.targets import Target
+
+_log = logging.getLogger(__name__)
 
 
 def dequantized_for(targets: Sequence[Target], entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,12 +25,14 @@ def dequantized_for(targets: Sequence[Target], entries: Mapping[str, Any]) -> di
     scalings = {key: scaling for key, each in stored.items() if (scaling := scaling_of(each))}
     scales = [key for key, scaling in scalings.items() if scaling.values is None]
     if any(is_float8(each.spec.dtype) for each in targets) or endings & {*map(_ending, scales)}:
-        return result
+        scalings = {}
     for key, (values, own_scales) in scalings.items():
         if values is None:
             del result[key]
         elif not endings.intersection(map(_ending, own_scales)):
             result[key] = StoredTensor(values, saver_of(stored[key]))
+    if count := sum(each is not entries.get(key) for key, each in result.items()):
+        _log.debug("%d stored tensors will be dequantised.", count)
     return result
 
 

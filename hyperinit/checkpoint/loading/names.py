@@ -29,6 +29,7 @@ class Copy(NamedTuple):
 class Matches:
     copies: dict[Target, list[Copy]]
     unexpected: list[str]
+    prefixes: Prefixes
 
 
 @dataclass
@@ -61,7 +62,7 @@ def match_names(
     if found.rivals:
         raise _ambiguity([found.prefixes, *found.rivals])
     _warn_if_undone(found.prefixes, copies)
-    return Matches(copies, _unexpected(keys, copies, own))
+    return Matches(copies, _unexpected(keys, copies, own), found.prefixes)
 
 
 def _warn_if_undone(prefixes: Prefixes, matched: Collection[Target]) -> None:

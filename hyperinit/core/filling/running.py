@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -15,6 +17,8 @@ from hyperinit.core.filling.progress import progress_bar
 from hyperinit.core.random.stream import Key
 from hyperinit.core.recipes.base import Recipe
 from hyperinit.core.recipes.external import REMOTE_THREADS, prepare_all
+
+_log = logging.getLogger(__name__)
 
 # Does those of the jobs that it can do together with other ranks, and returns the bytes read.
 Sharing: TypeAlias = Callable[
@@ -33,6 +37,7 @@ def run(
     shared: Sharing | None = None,
 ) -> int:
     """Fill every shard, or take it from ``mapped``. Return the bytes read from files."""
+    started = time.perf_counter()
     externals = prepare_all((job.recipe for job in jobs), announce=shared is None)
     threads = REMOTE_THREADS if any(external.remote for external in externals) else None
     try:
@@ -54,6 +59,16 @@ def run(
         if sys.version_info >= (3, 11):
             error.add_note(f"{label} {_outcome(jobs)}")
         raise
+    _log.debug(
+        "%s: filled %d tensors of %d bytes and mapped %d, read %d bytes, on %d threads in %.3f s.",
+        label,
+        len(rest),
+        total,
+        len(jobs) - len(rest),
+        read,
+        threads or backend._threads(),
+        time.perf_counter() - started,
+    )
     warn_of_overflow([job.target for job in jobs if job.overflowed])
     return read
 

@@ -223,3 +223,16 @@ def test_fbgemms_scales_across_stacked_experts_are_refused(tmp_path):
     folder = saved(tmp_path, tensors, {"quant_method": "fbgemm_fp8"})
     with pytest.raises(HyperinitError, match="columns as if they were of rows"):
         load(Model({"down_proj": drawn(2, 8, 4)}), folder)
+
+
+def test_the_debug_log_tells_what_a_load_did(tmp_path, caplog):
+    caplog.set_level("DEBUG", "hyperinit")
+    load(model_for({"body.q.weight": Q, "body.k.weight": K}), saved(tmp_path, TENSORS))
+    for words in (
+        "2 stored tensors will be dequantised",
+        "Found 2 of 2 tensors among 2 stored ones, saved by an unknown framework",
+        "with '' for the prefix 'body.'",
+        "Opened and planned in",
+        "filled 2 tensors of 192 bytes and mapped 0, read 68 bytes",
+    ):
+        assert words in caplog.text
