@@ -10,6 +10,8 @@ import paddle
 from hyperinit.core.errors import MismatchError, listing
 from hyperinit.platforms.paddle import internals
 
+_MASTERS = "master_weights"
+
 
 def optimizer_state(thing: Any, stored: Mapping[str, Any]) -> OptimizerState | None:
     is_optimizer = isinstance(internals.innermost_optimizer(thing), paddle.optimizer.Optimizer)
@@ -20,15 +22,20 @@ class OptimizerState:
     """The optimizer's ``state_dict()`` as after a step. The optimizer gets it once it is loaded."""
 
     def __init__(self, optimizer: Any, stored: Mapping[str, Any]) -> None:
-        self._inner, self._stored = internals.innermost_optimizer(optimizer), stored
+        self._inner = internals.innermost_optimizer(optimizer)
         self._parameters = internals.optimized_parameters(self._inner)
+        self._spellings = {_unsharded(name): name for name in stored}
         # An accumulator's name is its parameter's, an underscore, and more.
-        stems = {name[:at] for name in stored for at, char in enumerate(name) if char == "_"}
-        trained = [each for each in self._parameters if each.name in stems]
-        self._dict, self._adopt = internals.state_after_a_step(optimizer, trained)
-        unclaimed = [n for n, v in stored.items() if n not in self._dict and not callable(v)]
-        unclaimed = [name for name in unclaimed if not name.startswith("master_weights.")]
-        if unclaimed and (lost := [p.name for p in self._parameters if p.name not in stems]):
+        stems = {n[:at] for n in self._spellings for at, char in enumerate(n) if char == "_"}
+        trained = [each for each in self._parameters if _unsharded(each.name) in stems]
+        state, self._adopt = internals.state_after_a_step(optimizer, trained)
+        self._masters = state.pop(_MASTERS, {})
+        state |= {f"{_MASTERS}.{name}": master for name, master in self._masters.items()}
+        self._dict = {self._spellings.get(_unsharded(n), n): each for n, each in state.items()}
+
+        unclaimed = [n for n, each in stored.items() if n not in self._dict and not callable(each)]
+        lost = [each.name for each in self._parameters if _unsharded(each.name) not in stems]
+        if unclaimed and lost:
             raise MismatchError(
                 f"finds no state for {listing(lost)}, and no place for {listing(unclaimed, 3)}. "
                 "Paddle numbers layers in the order in which a process builds them: build the "
@@ -42,7 +49,13 @@ class OptimizerState:
         self._adopt()
         if "LR_Scheduler" in state:
             internals.scheduler_of(self._inner).set_state_dict(state["LR_Scheduler"])
-        masters = state.get("master_weights", {})
         for parameter in self._parameters:  # A master that was not stored must follow its weight.
-            if parameter.name in masters and f"master_weights.{parameter.name}" not in self._stored:
-                paddle.assign(parameter.detach().astype("float32"), masters[parameter.name])
+            master = self._masters.get(parameter.name)
+            is_stored = _unsharded(f"{_MASTERS}.{parameter.name}") in self._spellings
+            if master is not None and not is_stored:
+                paddle.assign(parameter.detach().astype("float32"), master)
+
+
+def _unsharded(name: str) -> str:
+    """``shard_tensor`` adds this to a parameter's name, so it depends on the layout."""
+    return name.replace(".dist", "")
