@@ -17,7 +17,7 @@ class Accelerator(accelerate.Accelerator):
     """An `accelerate.Accelerator` that fills the deferred models which it prepares.
 
     Args:
-        seed: As in `materialize`. The default comes from PyTorch's generator, on rank 0.
+        seed: As in `materialize`. By default from PyTorch's generator: rank 0's if sharded.
     """
 
     def __init__(self, *args: Any, seed: int | None = None, **kwargs: Any) -> None:

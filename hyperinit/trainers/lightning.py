@@ -17,7 +17,7 @@ class Fabric(lightning.Fabric):
     """A `lightning.Fabric` that fills the deferred models which it sets up.
 
     Args:
-        seed: As in `materialize`. The default comes from PyTorch's generator, on rank 0.
+        seed: As in `materialize`. By default from PyTorch's generator: rank 0's if sharded.
     """
 
     def __init__(self, *, seed: int | None = None, **kwargs: Any) -> None:
@@ -52,7 +52,7 @@ class Materialize(lightning.Callback):
     """Fills a deferred `LightningModule`, after its ``configure_model`` has sharded it.
 
     Args:
-        seed: As in `materialize`. The default comes from PyTorch's generator, on rank 0.
+        seed: As in `materialize`. By default from PyTorch's generator: rank 0's if sharded.
     """
 
     def __init__(self, *, seed: int | None = None) -> None:

@@ -32,8 +32,7 @@ def saved(tmp_path):
 def dispatched(*args, **options):
     import accelerate
 
-    with pytest.warns(hyperinit.HyperinitWarning, match="generator"):
-        return accelerate.load_checkpoint_and_dispatch(deferred(), *args, **options)
+    return accelerate.load_checkpoint_and_dispatch(deferred(), *args, **options)
 
 
 def test_accelerate_dispatches_a_model_with_a_random_buffer(saved):
