@@ -68,6 +68,10 @@ class MindSporeBackend(Backend):
 
         return MindSporeLoadHooks()
 
+    def _broadcast(self, message: Array, sender: int) -> None:
+        with outside_blocks():
+            ranks.broadcast(message, sender)
+
     def _all_gather(self, data: bytes) -> list[bytes] | None:
         with outside_blocks():
             return ranks.all_gather(data)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
 from mindspore import Parameter, communication
 
-from hyperinit import Mesh, Replicate, Shard, TensorSpec
+from hyperinit import TensorSpec
 from hyperinit.core.errors import warn
-from hyperinit.core.layout.specs import Placement, held_spans
+from hyperinit.core.layout.specs import held_spans
+from hyperinit.core.layout.tensor_maps import Grid, block_grid, layout_grid
 from hyperinit.core.recipes.kinds import draws_in
 from hyperinit.platforms.mindspore import hsdp, internals
 from hyperinit.platforms.mindspore.arrays import local_tensor
@@ -22,7 +20,6 @@ from hyperinit.platforms.mindspore.records import pending_recipe, record_of
 from hyperinit.plugins import Constant, Recipe, UsageError
 
 _GLOBAL_SHAPE = "_hyperinit_global_shape"  # of a tensor that was filled with a slice
-_VIRTUAL_AXIS = "interleaved_parallel"
 
 
 class Part(NamedTuple):
@@ -32,35 +29,6 @@ class Part(NamedTuple):
     rank: int | None = None
     recipe: Recipe | None = None
     local: bool = False
-
-
-class _Grid(NamedTuple):
-    mesh: Mesh
-    splits: list[list[int]]  # for each dimension, the axes that split it, outermost first
-    rank: int | None
-
-    def spec(self, shape: Sequence[int], dtype: object) -> TensorSpec:
-        dims = {axis: dim for dim, axes in enumerate(self.splits) for axis in axes}
-        every = range(len(self.mesh.shape))
-        placements: list[Placement] = [Shard(dims[a]) if a in dims else Replicate() for a in every]
-        nested = any(axes != sorted(axes) for axes in self.splits)
-        order = [*dims, *(axis for axis in every if axis not in dims)] if nested else None
-        return TensorSpec(shape, dtype, self.mesh, placements, split_order=order)
-
-    def grown(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The global shape that even parts of this shape make."""
-        counts = (math.prod(self.mesh.shape[axis] for axis in axes) for axes in self.splits)
-        return tuple(size * count for size, count in zip(shape, counts, strict=True))
-
-    def with_blocks(self, count: int) -> _Grid:
-        """``hsdp`` divides a part's rows among its replicas. Ranks become places in the mesh."""
-        mesh, (rows, *rest), rank = self
-        used, replica = {axis for axes in self.splits for axis in axes}, 0
-        for axis, place in enumerate(mesh.coordinates(rank or 0)):
-            replica = replica if axis in used else replica * mesh.shape[axis] + place
-        finer = Mesh(**dict(zip(mesh.names, mesh.shape, strict=True)), hsdp_block=count)
-        place = mesh.ranks.index(rank or 0) * count + replica % count
-        return _Grid(finer, [[*rows, len(mesh.shape)], *rest], place)
 
 
 def spec_of(tensor: Any) -> TensorSpec:
@@ -82,11 +50,11 @@ def part_of(tensor: Any) -> Part:
     index, count = hsdp.block_index(tensor), hsdp.block_count(tensor, whole)
     if recipe and index is not None and recipe.shape == tensor.shape:
         # If the number of blocks is unknown, any that includes this one gives the same values.
-        grid = _blocks(recipe.shape, index, count if count > 1 else max(index + 1, 2))
+        grid = block_grid(len(recipe.shape), index, count if count > 1 else max(index + 1, 2))
         return _among_zeros(grid, hsdp.recipe_of_block(recipe, index))
     if count > 1:
-        grid = _blocks(
-            tensor.shape, (process_rank() or 0) % count if index is None else index, count
+        grid = block_grid(
+            len(tensor.shape), (process_rank() or 0) % count if index is None else index, count
         )
         return Part(grid.spec(whole or grid.grown(tensor.shape), tensor.dtype), grid.rank, recipe)
     layout = _grid_of(tensor) if index is None else None
@@ -100,7 +68,7 @@ def _part_of_dtensor(tensor: Any, local: Any) -> Part:
     if (grid := _grid_of(tensor)) is None:
         raise UsageError(f"{label(tensor)} is a DTensor without a layout.")
     count = hsdp.block_count(tensor)
-    grid = grid.with_blocks(count) if count > 1 else grid
+    grid = grid.with_blocks(count)
     spec = grid.spec(grid.grown(local.shape), local.dtype)
     recipe = pending_recipe(local, spec.shape)
     fits = recipe is None or recipe.shape in (spec.shape, local.shape)
@@ -116,11 +84,7 @@ def _part_of_dtensor(tensor: Any, local: Any) -> Part:
     return Part(spec, grid.rank, recipe, local=True)
 
 
-def _blocks(shape: Sequence[int], index: int, count: int) -> _Grid:
-    return _Grid(Mesh(hsdp=count), [[0], *([] for _ in shape[1:])], index)
-
-
-def _among_zeros(grid: _Grid, recipe: Recipe) -> Part:
+def _among_zeros(grid: Grid, recipe: Recipe) -> Part:
     """For a recipe that is this rank's part already. The rest is never read."""
     spec = grid.spec(grid.grown(recipe.shape), recipe.dtype)
     region = tuple(runs[0] if runs else range(0) for runs in held_spans(spec, grid.rank or 0))
@@ -149,14 +113,18 @@ def warn_if_an_operator_splits(layer: Any, tensor: Any) -> None:
             )
 
 
-def _grid_of(tensor: Any) -> _Grid | None:
+def _grid_of(tensor: Any) -> Grid | None:
     layout = _layout_of(tensor)
-    return None if layout is None else _grid(layout, len(tensor.shape), label(tensor))
+    return (
+        None
+        if layout is None
+        else layout_grid(layout, len(tensor.shape), process_rank(), label(tensor))
+    )
 
 
-def _layout_of(tensor: Any) -> Mapping[str, Any] | None:
+def _layout_of(tensor: Any) -> Any:
     if (layout := getattr(tensor, "layout", None)) is not None:
-        return _as_mapping(layout, label(tensor))
+        return layout
     if not isinstance(tensor, Parameter):
         return None
     info = tensor.param_info
@@ -172,47 +140,3 @@ def _layout_of(tensor: Any) -> Mapping[str, Any] | None:
         )
     tensor_map = range(len(cuts))[::-1]
     return {"device_matrix": cuts, "tensor_map": tensor_map} if math.prod(cuts) > 1 else None
-
-
-def _as_mapping(layout: Any, what: str) -> Mapping[str, Any]:
-    if hasattr(layout, "mesh_shape") and getattr(layout, "tensor_map", None) is not None:
-        optional = {key: getattr(layout, key, None) for key in ("alias_name", "rank_list")}
-        return {"device_matrix": layout.mesh_shape, "tensor_map": layout.tensor_map, **optional}
-    try:
-        mapping: Mapping[str, Any] = layout.to_dict()
-    except (AttributeError, ValueError) as error:
-        raise UsageError(
-            f"{what} has the layout {layout!r}, which maps no dimensions. Give it a called "
-            'Layout, as in Layout((2,), ("tp",))("tp", "None"), or an object with mesh_shape and '
-            "tensor_map."
-        ) from error
-    return mapping
-
-
-def _grid(layout: Mapping[str, Any], ndim: int, what: str) -> _Grid:
-    sizes, tensor_map = list(layout["device_matrix"]), list(layout["tensor_map"])
-    names, ranks = list(layout.get("alias_name") or ()), layout.get("rank_list")
-    entries = [entry if isinstance(entry, list | tuple) else [entry] for entry in tensor_map]
-    used = [axis for entry in entries for axis in entry if axis != -1]
-    distinct = len(set(used)) == len(used) and all(axis in range(len(sizes)) for axis in used)
-    if len(entries) != ndim or not distinct:
-        raise UsageError(
-            f"{what} has {ndim} dimensions on a mesh of shape {tuple(sizes)}, which the tensor_map "
-            f"{tuple(tensor_map)} does not fit. It needs -1 or unused axes for each dimension."
-        )
-    # MindSpore counts mesh axes from the right.
-    splits = [[len(sizes) - 1 - axis for axis in entry if axis != -1] for entry in entries]
-    if _VIRTUAL_AXIS in names:  # The last axis then divides a rank's work, not the ranks.
-        del sizes[-1], names[-1]
-        splits = [[axis for axis in axes if axis < len(sizes)] for axes in splits]
-        ranks = ranks and ranks[: math.prod(sizes)]
-    rank, size = process_rank(), math.prod(sizes)
-    if ranks is None or list(ranks) == list(range(size)):  # It stands for each pipeline stage.
-        first = (rank or 0) // size * size
-        ranks = range(first, first + size)
-    return _Grid(_mesh(tuple(ranks), tuple(sizes), tuple(names)), splits, rank)
-
-
-@cache
-def _mesh(ranks: tuple[int, ...], sizes: tuple[int, ...], names: tuple[str, ...]) -> Mesh:
-    return Mesh.from_ranks(np.reshape(ranks, sizes), names)

@@ -25,6 +25,11 @@ def all_gather(data: bytes) -> list[bytes] | None:
     return [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
 
 
+def broadcast(message: Array, sender: int) -> None:
+    words = message.view(np.float32)  # Nothing computes with them, so every bit arrives.
+    words[...] = ops.Broadcast(sender)((Tensor(words),))[0].asnumpy()
+
+
 def _gathered(raw: Array) -> Array:
     """A row of bytes from each rank. They travel as float32, which every device's library takes."""
     rows: Array = ops.AllGather()(Tensor(raw[None].astype(np.float32))).asnumpy()

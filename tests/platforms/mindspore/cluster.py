@@ -10,6 +10,7 @@ def run_cluster(script, workers, *args):
         "MS_SCHED_HOST": "127.0.0.1",
         "MS_SCHED_PORT": str(free_ports(1)[0]),
         "MS_WORKER_IP": "127.0.0.1",
+        "MS_NODE_TIMEOUT": "600",  # A busy machine misses the default of 30 seconds.
     }
 
     def environment(rank):
