@@ -15,6 +15,7 @@ from hyperinit.core.layout.boxes import Shape
 from hyperinit.platforms.torch import (
     blocks,
     fsdp,
+    hyper_parallel,
     internals,
     layouts,
     optimizers,
@@ -63,6 +64,8 @@ class TorchBackend(Backend):
         if not isinstance(model, torch.nn.Module):
             raise UsageTypeError(f"Expected a torch.nn.Module, not {type(model).__qualname__}.")
         fsdp.reshard(model)
+        for module in model.modules():
+            hyper_parallel.prepare(module)
         with _plainly():
             settle_open_block(HOST)
             return list(tensors.describe(model))

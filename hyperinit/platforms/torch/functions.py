@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hyperinit.platforms.torch import initializers, internals, storages
+from hyperinit.platforms.torch import hyper_parallel, initializers, internals, storages
 from hyperinit.platforms.torch.arrays import CPU, META
 from hyperinit.platforms.torch.calls import swapped
 from hyperinit.platforms.torch.innermost import BLOCKS
@@ -166,18 +166,23 @@ def _type(
 
 
 def _set_data(recording: TorchRecording, func: Any, tensor: Tensor, data: Any, /) -> None:
-    with internals.unrecorded():
-        if isinstance(data, Tensor) and storages.has_storage(tensor) and storages.has_storage(data):
+    with hyper_parallel.keeping_the_whole(tensor, data):
+        with internals.unrecorded():
             if (
-                data.is_meta
-                and not tensor.is_meta
-                and (recording.storage_of(tensor) or not tensor.numel())
+                isinstance(data, Tensor)
+                and storages.has_storage(tensor)
+                and storages.has_storage(data)
             ):
-                internals.become(tensor, torch.empty(0, dtype=tensor.dtype, device=META))
-            data = recording.to_share(tensor, data)
-    func(tensor, data)
-    with internals.unrecorded():
-        recording.follow(tensor)
+                if (
+                    data.is_meta
+                    and not tensor.is_meta
+                    and (recording.storage_of(tensor) or not tensor.numel())
+                ):
+                    internals.become(tensor, torch.empty(0, dtype=tensor.dtype, device=META))
+                data = recording.to_share(tensor, data)
+        func(tensor, data)
+        with internals.unrecorded():
+            recording.follow(tensor)
 
 
 def _get_data(recording: TorchRecording, func: Any, tensor: Tensor, /, *args: Any) -> Any:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hyperinit.platforms.torch import internals, records, storages
+from hyperinit.platforms.torch import hyper_parallel, internals, records, storages
 from hyperinit.platforms.torch.calls import swapped, tensors_in
 from hyperinit.platforms.torch.initializers import WHOLE
 from hyperinit.platforms.torch.innermost import is_recording
@@ -38,7 +38,9 @@ optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 def guard(tensor: Tensor, *, stray: bool = False) -> Tensor:
     """Guard a meta tensor. A ``stray`` one belongs to no layer, and so is never filled."""
     plain = internals.plain_class(tensor)
-    if tensor.is_meta and internals.may_be_subclassed(plain):
+    if tensor.is_meta and internals.is_hyper_dtensor(tensor):
+        tensor.__class__ = hyper_parallel.guarded_class(plain)
+    elif tensor.is_meta and internals.may_be_subclassed(plain):
         tensor.__class__ = _guarded_class(plain, _Stray if stray else _Guard)
     return tensor
 
@@ -77,10 +79,11 @@ class _Guard:
 
     @data.setter
     def data(self: Any, value: Any) -> None:
-        if not is_recording() and isinstance(value, Tensor):
-            _hand_over(self, value)
-        with _unguarded(self):
-            self.data = value
+        with hyper_parallel.keeping_the_whole(self, value):
+            if not is_recording() and isinstance(value, Tensor):
+                _hand_over(self, value)
+            with _unguarded(self):
+                self.data = value
 
     @property
     def is_meta(self: Any) -> Any:

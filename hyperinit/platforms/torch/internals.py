@@ -176,7 +176,12 @@ def is_dtensor(tensor: object) -> bool:
     if not hasattr(type(tensor), "to_local"):
         return False
     api = sys.modules.get("torch.distributed.tensor._api")  # Importing it takes a second.
-    return isinstance(tensor, getattr(api, "DTensor", ()))
+    return isinstance(tensor, getattr(api, "DTensor", ())) or is_hyper_dtensor(tensor)
+
+
+def is_hyper_dtensor(tensor: object) -> bool:
+    """Whether it is hyper-parallel's DTensor, whose module moves from version to version."""
+    return hasattr(type(tensor), "local_shape") and hasattr(type(tensor), "to_local")
 
 
 def local_wrapper(tensor: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,7 @@ from torch import nn
 from hyperinit.platforms.torch import guards, internals, records, storages
 from hyperinit.platforms.torch.allocated import Mark, can_be_marked
 from hyperinit.platforms.torch.arrays import META
+from hyperinit.platforms.torch.hyper_parallel import block_count
 from hyperinit.platforms.torch.innermost import is_recording
 from hyperinit.platforms.torch.modules import registered
 from hyperinit.platforms.torch.records import NO_RECIPE, TorchRecord, recipe_of, record_of
@@ -50,7 +51,7 @@ class LayerRecords:
         record, tensor = self.records.get(name), internals.unwrapped(tensor)
         if record and (record.whole is tensor or (record.mark and not tensor.is_meta)):
             return record
-        if internals.is_dtensor(tensor) and tensor.is_meta:
+        if tensor.is_meta and (internals.is_dtensor(tensor) or block_count(tensor) > 1):
             if (whole := records.whole_of(tensor)) is not None:  # Another layer may hold it too.
                 record = record_of(whole)
             if record is None or not record.whole.is_meta:

@@ -6,19 +6,23 @@ import itertools
 import math
 import operator
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from hyperinit import Mesh, Partial, Replicate, Shard, TensorSpec
 from hyperinit.core.layout.specs import Placement, StridedShard
-from hyperinit.platforms.torch import internals
+from hyperinit.platforms.torch import hyper_parallel, internals
 from hyperinit.plugins import UsageError
 
 _meshes: dict[int, Mesh] = {}
 
 
 def spec_of(tensor: torch.Tensor, name: str | None = None) -> TensorSpec:
+    if grid := hyper_parallel.grid_of(tensor, name):
+        local = internals.local_tensor(tensor)
+        return replace(grid.spec(grid.grown(local.shape), local.dtype), name=name)
     if not internals.is_dtensor(tensor):
         return TensorSpec(tensor.shape, tensor.dtype, name=name)
     mesh = _mesh(tensor.device_mesh)

@@ -12,7 +12,15 @@ from hyperinit.core.dtypes import Array
 from hyperinit.core.errors import warn
 from hyperinit.core.recipes.kinds import draws_in
 from hyperinit.core.recipes.strided import Geometry
-from hyperinit.platforms.torch import fsdp, guards, internals, records, storages, subclasses
+from hyperinit.platforms.torch import (
+    fsdp,
+    guards,
+    hyper_parallel,
+    internals,
+    records,
+    storages,
+    subclasses,
+)
 from hyperinit.platforms.torch.arrays import META, as_array, torch_dtype
 from hyperinit.platforms.torch.host import HOST
 from hyperinit.platforms.torch.layer_records import close_records, open_records, records_of
@@ -95,8 +103,10 @@ def _info(member: Member) -> TensorInfo:
         home = storage.home if storage else tensor.device
         info._home = None if home.type in ("cpu", "meta") else str(home)
     if info.spec.mesh:
-        info.rank = tensor.device_mesh.get_rank()
-        info.device = info.device or tensor.device_mesh.device_type
+        grid = hyper_parallel.grid_of(tensor, info.name)
+        info.rank = (grid.rank or 0) if grid else tensor.device_mesh.get_rank()
+        if internals.is_dtensor(tensor):
+            info.device = info.device or hyper_parallel.device_type(tensor.device_mesh)
         _check_local_shape(info, info.rank)
         # `DTensor.from_local` was given a weight that was built with its local shape.
         built = info.recipe.shape if info.recipe else None
@@ -138,7 +148,7 @@ def refuse_values_kept_elsewhere(info: TensorInfo) -> None:
 def install(info: TensorInfo, values: torch.Tensor) -> None:
     tensor = internals.unwrapped(info.tensor)
     if internals.is_dtensor(tensor):
-        internals.become_dtensor(tensor, values)
+        _give_local(tensor, values)
         return
     if not storages.has_storage(tensor):
         raise UsageError(
@@ -152,6 +162,11 @@ def install(info: TensorInfo, values: torch.Tensor) -> None:
     _follow_inner(info.tensor, tensor)
     if isinstance(module, torch.jit.ScriptModule):  # It holds the tensor in C++, not its object.
         setattr(module, name, tensor)
+
+
+def _give_local(dtensor: torch.Tensor, local: torch.Tensor) -> None:
+    is_theirs = internals.is_hyper_dtensor(dtensor)
+    (hyper_parallel.install if is_theirs else internals.become_dtensor)(dtensor, local)
 
 
 def _follow_inner(wrapper: torch.Tensor, inner: torch.Tensor) -> None:
@@ -179,7 +194,7 @@ def set_recipe(info: TensorInfo, recipe: Recipe) -> None:
         _follow_inner(info.tensor, tensor)
     if internals.is_dtensor(tensor) and tensor.is_meta and tensor.dtype != dtype:
         local = torch.empty_like(internals.local_tensor(tensor), dtype=dtype)
-        internals.become_dtensor(tensor, local)
+        _give_local(tensor, local)
         records.link(guards.guard(tensor), whole)
 
 
@@ -203,6 +218,7 @@ def finish(model: nn.Module) -> None:
         close_records(place.layer)
         ownership.release(HOST, place.layer)
         fsdp.adopt_shards(place.layer)
+        hyper_parallel.adopt_shards(place.layer)
         if isinstance(place.layer, nn.RNNBase):
             place.layer.flatten_parameters()  # It does nothing unless cuDNN runs the layer.
 
