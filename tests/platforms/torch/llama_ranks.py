@@ -21,6 +21,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from hyperinit import HyperinitError, HyperinitWarning, init_empty_weights, materialize, spec_of
 
 TOKENS = torch.arange(24).reshape(2, 12) * 7 % 50
+FSDP_COMPUTES = torch.__version__ >= "2.9"  # On 2.6, its forward pass needs an accelerator.
 SPLITS = {
     **dict.fromkeys(
         ["*.q_proj", "*.k_proj", "*.v_proj", "*.gate_proj", "*.up_proj"], ColwiseParallel()
@@ -79,6 +80,8 @@ def assert_like_one_process(steps=2, **meshes):
     model, reference = materialize(shard(llama(), **meshes), seed=0), materialize(llama(), seed=0)
     assert_gathers_to(model, reference)
     assert model.lm_head.weight is model.model.embed_tokens.weight
+    if "dp" in meshes and not FSDP_COMPUTES:
+        return
     curve = losses(reference, steps)
     assert curve[-1] < curve[0]
     assert losses(model, steps) == pytest.approx(curve, rel=1e-4)
@@ -101,12 +104,19 @@ def fsdp_over_tensor_parallel():
     assert_like_one_process(dp=mesh["dp"], tp=mesh["tp"])
 
 
+def to_empty_first():
+    mesh, reference = mesh_of(dp=3), materialize(llama(), seed=0)
+    assert_gathers_to(materialize(shard(llama(), mesh).to_empty(device="cpu"), seed=0), reference)
+    assert_gathers_to(materialize(shard(llama().to_empty(device="cpu"), mesh), seed=0), reference)
+
+
 def cast_after_sharding():
     mesh, reference = mesh_of(dp=3), materialize(llama(), seed=0).bfloat16()
     assert_gathers_to(materialize(shard(llama(), mesh).bfloat16(), seed=0), reference)
     model = materialize(shard(llama(), mesh), seed=0, dtype=torch.bfloat16)
     assert_gathers_to(model, reference)
-    assert model(TOKENS).logits.dtype == torch.bfloat16
+    if FSDP_COMPUTES:
+        assert model(TOKENS).logits.dtype == torch.bfloat16
 
 
 def writes_to_sharded_tensors():
@@ -163,10 +173,13 @@ def uneven_and_empty_shards():
     assert len(model[0].weight.to_local()) == [3, 3, 3, 1][rank]
     assert len(model[1].weight.to_local()) == [2, 2, 2, 0][rank]
     assert_gathers_to(model, reference)
-    torch.testing.assert_close(model(torch.arange(10)), reference(torch.arange(10)))
+    if FSDP_COMPUTES:
+        torch.testing.assert_close(model(torch.arange(10)), reference(torch.arange(10)))
 
 
 def layouts_are_read():
+    if torch.__version__ < "2.9":  # distribute_tensor cannot make strided shards yet.
+        return
     whole, mesh = torch.arange(120.0).reshape(12, 10), mesh_of(a=2, b=2)
     for part, placements in [
         (mesh, [Shard(1), Shard(1)]),
@@ -198,8 +211,6 @@ def mistakes_are_refused():
             nn.ParameterList([distribute_tensor(torch.ones(3), mesh, [Shard(0)])])
     with pytest.raises(HyperinitError, match="local shard"):
         materialize(model, seed=0)
-    with pytest.raises(HyperinitError, match="allocated by to_empty"):
-        materialize(shard(llama(), mesh).to_empty(device="cpu"), seed=0)
     model = llama()
     partial = DTensor.from_local(model.model.norm.weight.detach(), mesh, [Partial()])
     model.model.norm.weight = nn.Parameter(partial)
@@ -210,7 +221,8 @@ def mistakes_are_refused():
 def data_parallel():
     model = llama()
     model.model.layers[1] = torch.compile(model.model.layers[1], backend="eager")
-    wrapped = nn.parallel.DistributedDataParallel(materialize(model, seed=0), init_sync=False)
+    unsynced = {"init_sync": False} if torch.__version__ >= "2.7" else {}
+    wrapped = nn.parallel.DistributedDataParallel(materialize(model, seed=0), **unsynced)
     assert losses(wrapped, 3) == pytest.approx(losses(materialize(llama(), seed=0), 3), rel=1e-4)
 
 
@@ -233,7 +245,7 @@ def pipeline():
 
 CHECKS = {
     2: [fsdp, data_parallel, pipeline, a_tie_after_sharding],
-    3: [fsdp, cast_after_sharding, mistakes_are_refused],
+    3: [fsdp, to_empty_first, cast_after_sharding, mistakes_are_refused],
     4: [
         fsdp,
         hsdp,

@@ -77,6 +77,7 @@ def test_a_write_to_the_local_tensor_itself_is_refused():
             materialize(model, seed=0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="FSDP2's forward pass needs an accelerator")
 @pytest.mark.parametrize("empty_first", [False, True])
 def test_a_kept_state_dict_follows_a_short_shard(empty_first):
     with playing(1, 2) as mesh:
