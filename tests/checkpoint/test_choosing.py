@@ -49,6 +49,7 @@ def filled(folder, right, *wrong):
         "model_best.pth.tar",
         "BEST.PTH",
         "best.pt optimizer.pt optimizer.safetensors random_states_0.pkl ._best.pt",
+        "model.safetensors flex-ckpt.auto_generated.metadata",
         "optimizer.safetensors",
     ],
 )

@@ -57,6 +57,14 @@ def test_spellings_of_a_path(folder, monkeypatch):
     assert contents.files == {str(f): f.stat().st_size for f in folder.glob("*.safetensors")}
 
 
+def test_opening_is_logged(folder, caplog):
+    with caplog.at_level("DEBUG", "hyperinit"):
+        open_checkpoint(folder)
+    [message] = caplog.messages
+    assert message.startswith(f"Opened {folder} as safetensors in ")
+    assert all(file in message for file in FILES.values())
+
+
 def test_links_as_in_the_hugging_face_cache(folder, tmp_path):
     (tmp_path / "blobs").mkdir()
     for number, file in enumerate(sorted(folder.iterdir())):

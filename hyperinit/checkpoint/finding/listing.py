@@ -29,7 +29,8 @@ INDEX = re.compile(
 _WEIGHTS_SUFFIX = re.compile(r".*\.(pdparams|ckpt|pth|pt|bin)(\.tar)?", re.DOTALL)
 _NEVER_WEIGHTS = re.compile(
     r"\..*|.*\.(json|md|txt|py|ya?ml|pdopt|distcp|png|jpg)"
-    r"|(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.(bin|pt|pth)",
+    r"|(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.(bin|pt|pth)"
+    r"|flex-ckpt\.auto_generated\.metadata",  # paddleformers' index of the files beside it
     re.DOTALL,
 )
 _TRAINING_STATE = re.compile(
