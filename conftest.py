@@ -70,6 +70,8 @@ def needed_backends(item):
 def pytest_itemcollected(item):
     for folder in FOLDERS.keys() & set(item.path.parents):
         item.add_marker(pytest.mark.backend(FOLDERS[folder]))
+    if item.get_closest_marker("published"):  # Many repositories have the weights in two formats.
+        item.add_marker(pytest.mark.filterwarnings("ignore:.* holds more than one checkpoint"))
     needed = needed_backends(item)
     if unknown := needed - set(MODULES):
         raise pytest.UsageError(f"{item.nodeid} needs unknown backends: {unknown}")
