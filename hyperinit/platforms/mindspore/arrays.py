@@ -58,7 +58,7 @@ def to_tensor(array: Array, device: str = "cpu") -> Any:
 
 def place_in(base: Any, tensor: Any) -> Geometry | None:
     """Where a real tensor lies in the memory of a contiguous one, if it does."""
-    if not tensor.size or tensor.dtype != base.dtype:
+    if not tensor.size:
         return None
     internals.synchronize()  # On a device, a result has no address until its operator has run.
     if not 0 != tensor.untyped_storage().data_ptr() == base.untyped_storage().data_ptr():

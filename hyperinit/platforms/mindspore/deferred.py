@@ -53,11 +53,14 @@ class _NotCompilableError(RecipeError, NotImplementedError):
     """MindSpore's compiler swallows every other kind."""
 
 
-def _without_memory(shape: Shape, dtype: DType) -> Any:
-    """On the meta device, so that what takes its memory unseen fails instead of reading zeros."""
-    tensor = internals.empty(shape, dtype=mindspore_dtype(dtype), device="meta")
-    tensor.init = REFUSAL
-    return tensor
+def _uninitialised(shape: Shape, dtype: DType) -> Any:
+    return Tensor(shape=shape, dtype=mindspore_dtype(dtype), init=REFUSAL)
+
+
+@functools.lru_cache(maxsize=1024)  # Making one waits for MindSpore's operator thread.
+def _meta_memory(shape: Shape, dtype: DType) -> Any:
+    """A tensor that takes this from a deferred one, unseen, fails instead of reading zeros."""
+    return internals.empty(shape, dtype=mindspore_dtype(dtype), device="meta")
 
 
 def defer(tensor: Any, new: Record, shape: Shape | None = None) -> Any:
@@ -70,12 +73,12 @@ def defer(tensor: Any, new: Record, shape: Shape | None = None) -> Any:
         new.origin, new.root = old.origin, old.root
         new.storage.kept |= old.storage.kept
         shape = shape or (tensor.shape if old.recipe.shape == recipe.shape else None)
-    empty = _without_memory(shape or recipe.shape, recipe.dtype)
-    internals.set_memory(tensor, empty)
+    shape = shape or recipe.shape
+    internals.set_memory(tensor, _meta_memory(shape, recipe.dtype))
     tensor.init = REFUSAL
     if isinstance(tensor, Parameter):
-        tensor.init_mode, new.storage.parameter = empty, True
-        vars(empty)[RECORD] = new  # hyper-parallel makes a DTensor of this tensor.
+        tensor.init_mode, new.storage.parameter = _uninitialised(shape, recipe.dtype), True
+        vars(tensor.init_mode)[RECORD] = new  # hyper-parallel makes a DTensor of this tensor.
     if not isinstance(tensor, Deferred):
         tensor.__class__ = _deferred_class(tensor.__class__)
     vars(tensor)[RECORD] = new
@@ -92,7 +95,7 @@ def renew_init_mode(parameter: Any, taken: Any) -> None:
 
 def new_tensor(source: Record | Recipe) -> Any:
     new = source if isinstance(source, Record) else Record.of(source)
-    return defer(Tensor(shape=(), dtype=mindspore_dtype(new.recipe.dtype), init=REFUSAL), new)
+    return defer(_uninitialised((), new.recipe.dtype), new)
 
 
 def record(tensor: Any) -> Record:

@@ -83,6 +83,8 @@ def replay(
     # MindSpore infers no shapes without running the operator.
     results, tensors = run(_stand_in(each) if waits(each) else values_now(each) for each in inputs)
     kinds = [(result.shape, result.dtype) for result in _tensors_in(results)]
+    if any(0 in shape for shape, _ in kinds) and all(tensor.size for tensor in tensors):
+        return run(map(values_now, inputs))[0]  # The fill checks shapes, but skips empty results.
     recipes = iter(replayed(name, output, inputs, kinds, draws=False, one_thread=nullcontext))
     first, derived = record_of(args[0]), holds_parameter((args, kwargs))
 
@@ -91,6 +93,8 @@ def replay(
             return result
         recipe = next(recipes)
         if first and (geometry := place_in(tensors[0], result)):
+            if result.dtype != tensors[0].dtype:
+                return Record.of(recipe).viewed(views.READ_ONLY)
             return first.viewed(views.strided(geometry))
         if not waits(recipe) and not derived:
             return result

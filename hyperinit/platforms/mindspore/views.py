@@ -174,10 +174,12 @@ def _unbind(shape: Shape, dim: int = 0) -> list[Step]:
 
 def _refuse_write(base: Recipe, new: Recipe) -> Recipe:
     raise RecipeError(
-        "A write through a broadcast of a deferred tensor cannot be recorded. Write "
+        "A write through this kind of view of a deferred tensor cannot be recorded. Write "
         "through an index, as in tensor[2:4] = value, or use set_data."
     )
 
+
+READ_ONLY = Step(lambda base: base, _refuse_write)
 
 # By the operator's name, less the suffixes "View" and "Ext".
 _RULES: dict[str, Callable[..., Step | list[Step]]] = {

@@ -30,6 +30,8 @@ from tests.platforms.mindspore.models import (
 INPUTS = np.linspace(-1, 1, 8, dtype=np.float32).reshape(2, 4)
 HUGE = 1 << 22
 
+converts_cells = pytest.mark.skipif(not hasattr(nn.Cell, "to"), reason="It is new in 2.10.")
+
 
 @pytest.fixture(autouse=True)
 def _elsewhere(tmp_path, monkeypatch):
@@ -264,7 +266,7 @@ def test_another_thread_builds_and_compiles_as_usual():
         lambda dense, path: Parameter(dense.weight),
         lambda dense, path: mindspore.save_checkpoint(dense, str(path / "dense.ckpt")),
         lambda dense, path: pickle.dumps(dense),
-        lambda dense, path: dense.to("CPU"),
+        lambda dense, path: dense.weight.to("CPU"),
         lambda dense, path: dense.weight.move_to("CPU"),
         lambda dense, path: dense.weight.to_dlpack(),
         lambda dense, path: nn.Dense(4, 3).weight.set_data(dense.weight),
@@ -308,6 +310,7 @@ def test_a_deferred_model_prints():
     assert "deferred" in str(embedding.embedding_table.data)
 
 
+@converts_cells
 def test_to_empty_is_refused():
     dense = deferred(nn.Dense, 4, 3).to_empty(device="CPU")
     with pytest.raises(hyperinit.HyperinitError, match=r"'weight'.*to_empty"):
@@ -315,6 +318,7 @@ def test_to_empty_is_refused():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@converts_cells
 def test_casting_keeps_the_recipes(dtype):
     def build():
         return holding(dense=nn.Dense(4, 3), norm=nn.LayerNorm([3]))
