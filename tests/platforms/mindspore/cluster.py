@@ -1,6 +1,10 @@
 """Starts real ranks as ``msrun`` does, on the loopback interface."""
 
-from tests.ranks import free_ports, run_ranks
+import os
+import subprocess
+import sys
+
+from tests.ranks import ROOT, free_ports, run_ranks
 
 
 def run_cluster(script, workers, *args):
@@ -12,9 +16,14 @@ def run_cluster(script, workers, *args):
         "MS_WORKER_IP": "127.0.0.1",
         "MS_NODE_TIMEOUT": "600",  # A busy machine misses the default of 30 seconds.
     }
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, **shared, "MS_ROLE": "MS_SCHED", "PYTHONPATH": path}
 
-    def environment(rank):
-        role = {"MS_ROLE": "MS_WORKER", "MS_NODE_ID": str(rank)}
-        return shared | (role if rank < workers else {"MS_ROLE": "MS_SCHED"})
+    def of_worker(rank):
+        return shared | {"MS_ROLE": "MS_WORKER", "MS_NODE_ID": str(rank)}
 
-    return run_ranks(script, workers + 1, *args, env_of=environment)[:workers]
+    with subprocess.Popen([sys.executable, script, *map(str, args)], env=environment) as scheduler:
+        try:
+            return run_ranks(script, workers, *args, env_of=of_worker)
+        finally:
+            scheduler.kill()  # It would wait for workers that exit without taking leave.
