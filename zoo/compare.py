@@ -24,6 +24,7 @@ WARNED = "clear error or warning"
 WRONG = "silently wrong"
 FAILED = "unclear failure"
 UNBUILT = "does not build plainly"
+ALTERED = "as saved, which the library alters"
 VERDICTS = (MATCH, WARNED, WRONG, FAILED, UNBUILT)
 
 # A few builds raise a suspicion cheaply. Only many fresh ones convict.

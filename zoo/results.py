@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
-from zoo.compare import FAILED, MATCH, VERDICTS, WRONG, Result
+from zoo.compare import ALTERED, FAILED, MATCH, VERDICTS, WRONG, Result
 
 FOLDER_VARIABLE = "HYPERINIT_ZOO"  # names the results' folder, where families may keep more
 
@@ -33,11 +33,12 @@ def report(folder: Path) -> bool:
             if result.verdict != MATCH:
                 print(f"{family} {name}: {result.verdict}: {result.details[0]}")
     everything = [result for results in families.values() for result in results.values()]
+    verdicts = [*VERDICTS, *{result.verdict for result in everything} & {ALTERED}]
     rows = [
-        ["family", "models", *VERDICTS, "portable bytes", "counted at full size"],
-        ["---", *["--:"] * (len(VERDICTS) + 3)],
-        *(_row(family, list(results.values())) for family, results in families.items()),
-        _row("all", everything),
+        ["family", "models", *verdicts, "portable bytes", "counted at full size"],
+        ["---", *["--:"] * (len(verdicts) + 3)],
+        *(_row(family, list(results.values()), verdicts) for family, results in families.items()),
+        _row("all", everything, verdicts),
     ]
     counted = any(result.bytes for result in everything)
     if everything:
@@ -45,10 +46,10 @@ def report(folder: Path) -> bool:
     return not any(result.verdict in (WRONG, FAILED) for result in everything)
 
 
-def _row(label: str, results: list[Result]) -> list[str]:
+def _row(label: str, results: list[Result], verdicts: list[str]) -> list[str]:
     counts = Counter(result.verdict for result in results)
     size = sum(result.bytes for result in results)
     replayed = sum(sum(result.replayed.values()) for result in results)
     share = f"{1 - replayed / size:.4%}" if size else ""
-    cells = [len(results), *(counts[verdict] for verdict in VERDICTS), share]
+    cells = [len(results), *(counts[verdict] for verdict in verdicts), share]
     return [label, *map(str, cells), str(sum(result.full_size for result in results))]

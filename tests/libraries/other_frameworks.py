@@ -11,13 +11,13 @@ import hyperinit
 SAVE = """
 import sys
 import transformers
-from tests.libraries.small_models import TEXT, llama, llava, mixtral, moved, t5
+from tests.libraries.small_models import TEXT, llama, llava, moved, t5
 
 models = {
     "llama": llama,
     "phi3": lambda: transformers.Phi3ForCausalLM(transformers.Phi3Config(**TEXT, pad_token_id=0)),
-    "qwen3_moe": lambda: transformers.Qwen3MoeForCausalLM(
-        transformers.Qwen3MoeConfig(**TEXT, num_experts=8, moe_intermediate_size=16, head_dim=8)
+    "gemma3": lambda: transformers.Gemma3ForCausalLM(
+        transformers.Gemma3TextConfig(**TEXT, head_dim=8)
     ),
     "llava": llava,
     "t5": t5,

@@ -48,14 +48,14 @@ def test_bfloat16_in_its_safetensors(folders, tmp_path):
 
 def test_inside_the_users_own_layer(folders):
     def policy():
-        return paddle.nn.LayerDict({"actor": build(folders / "fused")()})
+        return paddle.nn.LayerDict({"actor": build(folders / "fused", **FUSED)()})
 
-    expected = LlamaForCausalLM.from_pretrained(str(folders / "fused"))
+    expected = LlamaForCausalLM.from_pretrained(str(folders / "fused"), **FUSED)
     assert_same(loaded(policy, folders / "llama", "paddle")["actor"], expected)
 
 
 def on_a_rank(folders, rank):
-    options = {"tensor_parallel_degree": 2, "tensor_parallel_rank": rank}
+    options = {"tensor_parallel_degree": 2, "tensor_parallel_rank": rank, **FUSED}
     expected = LlamaForCausalLM.from_pretrained(str(folders / "fused"), **options)
     for source in ("llama", "plain", "fused"):
         model = loaded(build(folders / "fused", **options), folders / source, "paddle")

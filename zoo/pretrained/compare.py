@@ -21,11 +21,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import hyperinit
 from zoo.cases import Tensor
-from zoo.compare import FAILED, MATCH, UNBUILT, VERDICTS, WARNED, WRONG, Result, cause_of
+from zoo.compare import ALTERED, FAILED, MATCH, UNBUILT, WARNED, WRONG, Result, cause_of
 from zoo.torch_models import FRAMEWORK, read
 
 RANK, RANKS = 1, 4
 Model = torch.nn.Module
+
+_WORST_FIRST = (WRONG, FAILED, WARNED, ALTERED, MATCH)
+_AS_SAVED = "has the values that were saved, which the library's loader changes"
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,8 @@ class Saved:
     """One model, and the ways to load it. Each function takes the folder.
 
     Attributes:
-        save: Builds the model, moves its weights off their initial values, and saves it.
+        save: Builds the model, moves its weights off their initial values, and saves it. It may
+            return that model.
         theirs: The library's loader.
         empty: Builds the model for `hyperinit.load`. It is called in a block.
         in_block: Whether the library's loader is also to work in a block.
@@ -41,7 +45,7 @@ class Saved:
         output: What a loaded model computes, for libraries that keep state outside tensors.
     """
 
-    save: Callable[[Path], object]
+    save: Callable[[Path], Model | None]
     theirs: Callable[[Path], Model]
     empty: Callable[[Path], Model]
     in_block: bool = True
@@ -67,16 +71,16 @@ def compare(case: Saved, on_built: Callable[[], object] = list) -> Result:
         theirs = cache(partial(_theirs, case, folder))
         try:
             torch.manual_seed(0)
-            case.save(folder)
+            model = case.save(folder)
+            saved = {} if model is None else FRAMEWORK.tensors(model)
             theirs(0)
         except Exception as error:
             return Result(UNBUILT, [cause_of(error)])
         on_built()
         ways = [_whole, _one_rank, *[_in_block] * case.in_block]
-        results = [_verdict(way, case, folder, theirs) for way in ways]
-    worst = max((result.verdict for result in results), key=[MATCH, WARNED, FAILED, WRONG].index)
-    ordered = sorted(results, key=lambda result: -VERDICTS.index(result.verdict))
-    return Result(worst, [detail for result in ordered for detail in result.details])
+        results = [_verdict(way, case, folder, theirs, saved) for way in ways]
+    results.sort(key=lambda result: _WORST_FIRST.index(result.verdict))
+    return Result(results[0].verdict, [detail for result in results for detail in result.details])
 
 
 def warm_up() -> None:
@@ -151,6 +155,7 @@ def _verdict(
     case: Saved,
     folder: Path,
     theirs: Callable[[int], Mapping[str, Tensor]],
+    saved: Mapping[str, Tensor],
 ) -> Result:
     label = way.__name__.strip("_").replace("_", " ")
     with warnings.catch_warnings(record=True) as caught:
@@ -162,15 +167,19 @@ def _verdict(
         except Exception as error:
             return Result(FAILED, [f"{label}: {cause_of(error)}", traceback.format_exc(-8)])
     said = [str(each.message) for each in caught if each.category is hyperinit.HyperinitWarning]
-    faults = dict(_faults(ours, theirs, exactly=way is _in_block))
-    silent = any(all(repr(name) not in message for message in said) for name in faults)
+    faults = dict(_faults(ours, theirs, saved, exactly=way is _in_block))
+    wrong = [name for name, fault in faults.items() if fault != _AS_SAVED]
+    silent = any(all(repr(name) not in message for message in said) for name in wrong)
     details = [f"{name} {fault}" for name, fault in faults.items()][:6] + said
-    verdict = WRONG if silent else WARNED if said else MATCH
+    verdict = WRONG if silent else WARNED if said else ALTERED if faults else MATCH
     return Result(verdict, [f"{label}: {detail}"[:600] for detail in details])
 
 
 def _faults(
-    ours: Mapping[str, Tensor], theirs: Callable[[int], Mapping[str, Tensor]], exactly: bool
+    ours: Mapping[str, Tensor],
+    theirs: Callable[[int], Mapping[str, Tensor]],
+    saved: Mapping[str, Tensor],
+    exactly: bool,
 ) -> Iterator[tuple[str, str]]:
     """``exactly`` is for the library's own loader, which also decides dtypes, ties and modes."""
     sharded = any(tensor.kind.startswith("shard") for tensor in ours.values())
@@ -182,9 +191,10 @@ def _faults(
             if not sharded:
                 yield name, "is missing"
             continue
-        values = _part(expected.values) if sharded else expected.values
-        if not _same(tensor.values, values) and _is_repeatable(name, theirs):
-            yield name, "has other values"
+        part = _part if sharded else np.asarray
+        if not _same(tensor.values, part(expected.values)) and _is_repeatable(name, theirs):
+            kept = not exactly and name in saved and _same(tensor.values, part(saved[name].values))
+            yield name, _AS_SAVED if kept else "has other values"
         elif exactly and replace(tensor, values=0, identity=0) != replace(
             expected, values=0, identity=0
         ):

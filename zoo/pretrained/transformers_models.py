@@ -18,8 +18,10 @@ def case(model_type: str) -> Saved:
     def kind() -> type[PreTrainedModel]:
         return transformers_models.small(model_type)[0]
 
-    def save(folder: Path) -> None:
-        moved(transformers_models.case(model_type).build()).save_pretrained(folder)
+    def save(folder: Path) -> PreTrainedModel:
+        model = moved(transformers_models.case(model_type).build())
+        model.save_pretrained(folder)
+        return model
 
     def empty(folder: Path) -> PreTrainedModel:
         return kind()(type(transformers_models.small(model_type)[1]).from_pretrained(folder))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from hyperinit.checkpoint.stored.tensors import StoredTensor, with_saver
 from hyperinit.core.errors import MismatchError
 from hyperinit.core.filling.backend import TensorInfo
 from hyperinit.core.filling.targets import Target
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -39,6 +42,13 @@ class Translation:
     optional: set[Target]  # The library's loader does without them.
     supplied: int  # how many of the model's tensors the checkpoint then holds
     used: set[str]  # the keys that it changes, or that fit as they are
+
+    def __str__(self) -> str:
+        library, model = type(self.source.library).__name__, type(self.source.model).__name__
+        return (
+            f"The rules of {library} for the {model} at {self.source.prefix!r} turn "
+            f"{len(self.removed)} keys under {self.prefix!r} into {len(self.added)} tensors."
+        )
 
     def is_preempted_by(self, other: Translation) -> bool:
         """Two libraries may own one model, and then each takes what the other leaves as it is."""
@@ -144,6 +154,7 @@ def translate(
         if changed.keys() == entries.keys() or matched(changed) >= matched(entries):
             entries = changed
             applied.append(offer)
+            _log.debug("%s", offer)
     return entries, applied
 
 
