@@ -5,7 +5,7 @@ The Makefile names the modules for the libraries that have an environment of the
 
 import importlib.util
 
-from tests.checkpoint.conftest import hub, server  # noqa: F401
+from tests.checkpoint.conftest import server  # noqa: F401
 
 NEEDS = {
     "test_transformers.py": "transformers",

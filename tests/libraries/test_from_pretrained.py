@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -218,15 +219,6 @@ def test_float8_files_that_the_library_would_dequantise(tmp_path):
     assert_as_outside(lambda: AutoModelForCausalLM.from_pretrained(tmp_path, **options))
 
 
-@pytest.mark.parametrize("shard_size", ["1GB", "3MB"])
-def test_no_weights_are_downloaded(hub, shard_size, tmp_path):
-    expected = saved(llama(hidden_size=256, vocab_size=4096), hub.folder, max_shard_size=shard_size)
-    options = {"cache_dir": tmp_path / "own cache"}
-    model = deferred(lambda: AutoModelForCausalLM.from_pretrained("org/name", **options))
-    assert hub.bytes_sent < 0.1 * sum(parameter.nbytes for parameter in expected.parameters())
-    assert_same(hyperinit.materialize(model), expected)
-
-
 def test_a_file_that_has_changed_since_is_an_error(tmp_path):
     saved(llama(), tmp_path / "first")
     saved(llama(), tmp_path / "second")
@@ -236,15 +228,30 @@ def test_a_file_that_has_changed_since_is_an_error(tmp_path):
         hyperinit.materialize(model)
 
 
-def test_transformers_is_first_imported_in_the_block(folder):
-    script = f"""
+FROM_THE_HUB = """
 import torch, hyperinit
 with hyperinit.init_empty_weights():
     from transformers import AutoModelForCausalLM
-    model = AutoModelForCausalLM.from_pretrained({str(folder)!r})
-assert "model-0000" in str(hyperinit.summary(model))
+    models = [AutoModelForCausalLM.from_pretrained("org/name", subfolder=s) for s in ("", "one")]
+input("deferred\\n")
 tokens = torch.arange(8)[None]
-print(hyperinit.materialize(model)(tokens, labels=tokens).loss.item())
+print(*(hyperinit.materialize(model)(tokens, labels=tokens).loss.item() for model in models))
 """
-    loss = AutoModelForCausalLM.from_pretrained(folder)(TOKENS, labels=TOKENS).loss.item()
-    assert float(subprocess.check_output([sys.executable, "-c", script])) == pytest.approx(loss)
+
+
+def test_no_weights_are_downloaded_and_transformers_may_be_imported_in_the_block(server, tmp_path):
+    sizes = {"hidden_size": 256, "vocab_size": 4096}
+    models = [
+        saved(llama(**sizes), server.folder, max_shard_size="3MB"),
+        saved(llama(**sizes), server.folder / "one"),
+    ]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    env |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "home")}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", FROM_THE_HUB], env=env, **pipes) as process:
+        assert process.stdout.readline() == "deferred\n"
+        sent = server.bytes_sent
+        losses = process.communicate("\n")[0].split()
+    assert sent < 0.1 * sum(parameter.nbytes for parameter in models[0].parameters())
+    expected = [model(TOKENS, labels=TOKENS).loss.item() for model in models]
+    assert list(map(float, losses)) == pytest.approx(expected)
