@@ -229,7 +229,8 @@ def test_a_file_that_has_changed_since_is_an_error(tmp_path):
 
 
 FROM_THE_HUB = """
-import torch, hyperinit
+import warnings, torch, hyperinit
+warnings.simplefilter("error", hyperinit.HyperinitWarning)
 with hyperinit.init_empty_weights():
     from transformers import AutoModelForCausalLM
     models = [AutoModelForCausalLM.from_pretrained("org/name", subfolder=s) for s in ("", "one")]

@@ -28,5 +28,5 @@ def make_recipes(model: Any, tensors: Mapping[str, StoredTensor], dtype: object 
     )
     policies = Policies(missing, mismatched, "ignore")
     if tensors:
-        options = LoadOptions(policies=policies, dtype=dtype, rename={}, defer=True)
+        options = LoadOptions(policies=policies, dtype=dtype, rename={}, defer=True, progress=False)
         load_entries(model, tensors, options)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import transformers
@@ -22,12 +23,24 @@ def wrappers() -> list[tuple[Any, str, Wrapper]]:
         raise ImportError("Earlier versions pass other arguments to load_shard_file.")
     return [
         (modeling_utils, "init_empty_weights", _left_to_the_block),
+        (modeling_utils, "safe_open", _taken_for_pytorchs),
         (modeling_utils, "load_shard_file", _as_recipes),
     ]
 
 
 def _left_to_the_block(original: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: nullcontext() if defers() else original(*args, **kwargs)
+
+
+def _taken_for_pytorchs(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The library opens a file to ask which framework saved it. Its tensors tell us that."""
+
+    def open_file(file: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(file, WeightsFile):
+            return original(file, *args, **kwargs)
+        return nullcontext(SimpleNamespace(metadata=lambda: {"format": "pt"}))
+
+    return open_file
 
 
 def _as_recipes(original: Callable[..., Any]) -> Callable[..., Any]:
