@@ -32,10 +32,12 @@ def test_by_load_and_in_a_block(name):
 
         allow_timm()
     kind, inputs = getattr(transformers, MODELS[name][0]), MODELS[name][1]
-    expected = kind.from_pretrained(name, dtype=torch.float32)
+    expected, findings = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
 
     loaded = deferred(lambda: kind(kind.config_class.from_pretrained(name))).eval()
-    hyperinit.load(loaded, f"hf://{name}", missing={f"*.{UNSAVED}": "init"}, seed=0)
+    policies = {"missing": {f"*.{UNSAVED}": "init"}, "unexpected": "ignore"}
+    report = hyperinit.load(loaded, f"hf://{name}", seed=0, **policies)
+    assert len(report.unexpected) == len(findings["unexpected_keys"])
     in_block = deferred(lambda: kind.from_pretrained(name, dtype=torch.float32))
     for model in (loaded, hyperinit.materialize(in_block, seed=0)):
         if hasattr(model.base_model, UNSAVED):

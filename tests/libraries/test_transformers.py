@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -60,6 +61,35 @@ def test_a_real_model_and_a_sharded_one_with_wrappers(build, tmp_path):
         model.model = model.model._checkpoint_wrapped_module
         assert_same(model, expected)
     assert report.bytes_read <= 1.1 * sum(p.nbytes for p in expected.parameters()) / RANKS
+
+
+def test_a_rank_reads_only_its_part_of_float8_experts_and_their_scales(tmp_path):
+    def build():
+        return mixtral(num_hidden_layers=1, hidden_size=64, intermediate_size=128)
+
+    def quantise(tensors):
+        for key in [key for key in tensors if ".experts." in key]:
+            tensors[key] = (tensors[key] * 100).to(torch.float8_e4m3fn)
+            tensors[f"{key}_scale_inv"] = torch.rand([size // 16 for size in tensors[key].shape])
+
+    def dequantise(tensors):
+        for key in [key for key in tensors if key.endswith("_scale_inv")]:
+            scales = tensors.pop(key).repeat_interleave(16, 0).repeat_interleave(16, 1)
+            weight = key.removesuffix("_scale_inv")
+            tensors[weight] = tensors[weight].float() * scales
+
+    saved(build(), tmp_path / "wide")
+    changed(tmp_path / "wide", quantise)
+    shutil.copytree(tmp_path / "wide", tmp_path / "narrow")
+    changed(tmp_path / "wide", dequantise)
+    config = json.loads((tmp_path / "wide/config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    (tmp_path / "narrow/config.json").write_text(json.dumps(config))
+    expected, model = type(build()).from_pretrained(tmp_path / "wide"), deferred(build)
+    with one_of_several_ranks():
+        report = hyperinit.load(fully_shard(model), tmp_path / "narrow")
+        assert_same(model, expected)
+    assert report.bytes_read <= 1.1 * (tmp_path / "narrow/model.safetensors").stat().st_size / RANKS
 
 
 class Critic(nn.Module):
