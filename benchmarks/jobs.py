@@ -124,6 +124,17 @@ IMPORTS = {
 }
 LIBRARIES = {"hyperinit": "hyperinit", "accelerate": "accelerate"}
 
+
+def under_trainers():
+    runs = [(name, "fsdp", "new") for name in ("accelerate", "transformers", "fabric", "lightning")]
+    runs += [("transformers", "fsdp", "pretrained")]
+    runs += [(name, "tp", "pretrained") for name in ("accelerate", "fabric")]
+    targets = [replace(overhead(", ".join(run)), at_most=256) for run in runs]
+    runs += [("accelerate", "fsdp", "plain")]  # built without a block
+    contenders = [Contender(", ".join(run), "trainers.until_the_first_step", run) for run in runs]
+    return Job("One of two ranks, until the first step", contenders, tuple(targets))
+
+
 JOBS = {
     "float32": materializing("float32", 4, Contender("JAX", "frameworks.jax_normal")),
     "bfloat16": materializing("bfloat16", 2),
@@ -204,6 +215,7 @@ JOBS = {
         [Contender("hyperinit", "merging.ours"), Contender("in memory", "merging.in_memory")],
         (Target("hyperinit: peak, MiB", lambda f: f["hyperinit"]["peak"] / MIB, at_most=256),),
     ),
+    "trainers": under_trainers(),
     "import": Job(
         "Import",
         pair("machine.run_import", IMPORTS),

@@ -18,7 +18,7 @@ from hyperinit.core.errors import MismatchError, listing, warn
 from hyperinit.core.filling.targets import Target
 from hyperinit.core.layout.plans import segments_of
 from hyperinit.core.recipes.base import Recipe
-from hyperinit.core.recipes.kinds import unknown_in
+from hyperinit.core.recipes.kinds import Constant, unknown_in
 
 _SHOWN = 50  # problems of one kind
 
@@ -82,6 +82,14 @@ def plan_load(
     return planner.plan
 
 
+def _in_its_place(target: Target, stored: Recipe) -> Recipe:
+    """A rank's part that was saved alone, as a tensor of the global shape."""
+    if not target.info._is_saved_alone or stored.shape != target.local_shape:
+        return stored
+    region = tuple(runs[0] for runs in target.spans)
+    return Constant(target.spec.shape, stored.dtype, 0).overwrite(region, stored)
+
+
 class _Planner:
     def __init__(self, fitter: Fitter, policies: Policies, optional: Collection[Target]) -> None:
         self.fitter, self.policies, self.optional = fitter, policies, optional
@@ -106,7 +114,7 @@ class _Planner:
                 self.plan.zeroed.add(target)
 
     def _found(self, target: Target, copies: Sequence[Copy]) -> None:
-        recipes = {copy.key: self.fitter.fitted(target, copy) for copy in copies}
+        recipes = {c.key: _in_its_place(target, self.fitter.fitted(target, c)) for c in copies}
         key, recipe = max(recipes.items(), key=lambda each: each[1].dtype.itemsize)
         if recipe.shape != target.spec.shape and not self._overlaps(target, key, recipe):
             return

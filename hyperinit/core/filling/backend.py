@@ -60,6 +60,8 @@ class TensorInfo:
     # After ``to_empty``: it has memory and still its recipe, or was written since and lost that.
     _allocated: Literal["untouched", "written"] | None = None
     _is_local_part: bool = False  # Its layer drew it as one rank's part, and tells no layout.
+    # It is real, and its engine's files hold this rank's part as if that were the whole.
+    _is_saved_alone: bool = False
     _home: str | None = None  # the accelerator that the model's code put it on
     _only_on: str | None = None  # where its engine needs it, whatever device the caller gives
 

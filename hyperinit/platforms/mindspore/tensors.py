@@ -9,7 +9,7 @@ from typing import Any
 from mindspore import Parameter, nn
 
 from hyperinit.core.dtypes import Array
-from hyperinit.platforms.mindspore import aliases, deferred, internals, layouts
+from hyperinit.platforms.mindspore import aliases, deferred, hsdp, internals, layouts
 from hyperinit.platforms.mindspore.arrays import local_tensor, to_tensor
 from hyperinit.platforms.mindspore.host import HOST
 from hyperinit.platforms.mindspore.innermost import outside_blocks
@@ -62,6 +62,7 @@ def describe(model: Any) -> Iterator[TensorInfo]:
             aliases=(tensor.name,) if is_parameter and tensor.name != name else (),
             origin=record.origin if (record := record_of(local)) else None,
             holder=member.layer,
+            _is_saved_alone=recipe is None and local is tensor and hsdp.block_count(tensor) > 1,
         )
 
 

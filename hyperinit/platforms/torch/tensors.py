@@ -107,6 +107,8 @@ def _info(member: Member) -> TensorInfo:
         info.rank = (grid.rank or 0) if grid else tensor.device_mesh.get_rank()
         if internals.is_dtensor(tensor):
             info.device = info.device or hyper_parallel.device_type(tensor.device_mesh)
+        else:  # hyper-parallel's hsdp leaves a plain parameter.
+            info._is_saved_alone = info.recipe is None
         _check_local_shape(info, info.rank)
         # `DTensor.from_local` was given a weight that was built with its local shape.
         built = info.recipe.shape if info.recipe else None

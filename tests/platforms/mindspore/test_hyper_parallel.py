@@ -101,6 +101,13 @@ def test_a_rank_gets_its_rows(build, shard, rows):
         assert_same(part(each), stored[rows])
 
 
+def test_a_filled_block_also_loads_from_the_file_that_its_rank_saved():
+    cell = init_parameters(take_block(deferred(layer, "normal", SHAPE), 2, 4), seed=0)
+    own = np.arange(32, dtype=np.float32).reshape(4, 8)
+    hyperinit.load(cell, {"weight": own})
+    assert_same(part(cell), own)
+
+
 def test_a_resized_parameter_tells_the_number_of_blocks_and_keeps_the_global_fans():
     cell = deferred(layer, "xavier_normal", SHAPE)
     cell.weight.shape, cell.weight.hsdp_init_index = [8, 8], 1
