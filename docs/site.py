@@ -11,7 +11,12 @@ import hyperinit.plugins
 ROOT = Path(__file__).parent.parent
 TOP_PAGES = {"README.md": "index.md", **{n: n for n in ("CHANGELOG.md", "CONTRIBUTING.md")}}
 OUTSIDE = re.compile(r"\]\((?:\.\./)?((?:examples/|LICENSE)[^)]*)\)")
-TRAINERS = ["accelerate.Accelerator", "transformers.Trainer", "lightning.Fabric", "lightning.Materialize"]
+TRAINERS = [
+    "accelerate.Accelerator",
+    "transformers.Trainer",
+    "lightning.Fabric",
+    "lightning.Materialize",
+]
 
 
 def on_files(files, config):

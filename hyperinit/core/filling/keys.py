@@ -55,7 +55,7 @@ def _warn_of_lost_holders(names_now: Mapping[Origin, Sequence[str]]) -> None:
             warn(
                 f"The layer of {names[0]!r} was shared or copied outside a block, and its first "
                 f"holder, {late[0]!r}, is gone. If this is a stage, it gets other random values "
-                "than the whole model. Share, copy or move layers inside `with init_empty_weights():`."
+                "than the whole model. Share, copy or move layers inside a block."
             )
             return
 

@@ -67,8 +67,8 @@ def portable_recipe(call: Call, result: torch.Tensor, read: Read) -> Recipe | No
         if operation != "erfinv" and all(isinstance(each, Constant) for each in recipes.values()):
             return _folded(call, result, recipes)
         if dtype.is_floating_point and any(each.random for each in recipes.values()):
-            recipe = _pointwise(call, lambda tensor: cast(recipes[id(tensor)], dtype))
-            return recipe and recipe.broadcast(shape)
+            formula = _pointwise(call, lambda tensor: cast(recipes[id(tensor)], dtype))
+            return formula and formula.broadcast(shape)
     if dtype.is_floating_point and name in _DRAWING:
         return _drawn(call, result, read)
     return None

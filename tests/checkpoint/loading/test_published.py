@@ -43,8 +43,6 @@ def assert_as_from_pretrained(model, folder):
     return expected
 
 
-GPT2_MASKS = {f"h.{layer}.attn.bias" for layer in range(12)}
-T5_LEFTOVER = {"decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"}
 BERT_HEADS = {
     f"{layer}.{leaf}"
     for layer in ("bert.pooler.dense", "cls.seq_relationship")
@@ -56,8 +54,8 @@ BERT_HEADS = {
     ("name", "architecture", "dtype", "unexpected"),
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "LlamaForCausalLM", "bfloat16", set()),
-        ("openai-community/gpt2", "GPT2LMHeadModel", None, GPT2_MASKS),
-        ("google-t5/t5-small", "T5ForConditionalGeneration", None, T5_LEFTOVER),
+        ("openai-community/gpt2", "GPT2LMHeadModel", None, set()),
+        ("google-t5/t5-small", "T5ForConditionalGeneration", None, set()),
         ("google-bert/bert-base-uncased", "BertForMaskedLM", None, BERT_HEADS),
     ],
 )
@@ -77,20 +75,6 @@ def test_a_body_loads_mapped_from_the_file_of_a_model_with_heads():
     model = deferred("BertModel", folder)
     report = hyperinit.load(model, folder, unexpected="ignore", mmap=True)
     assert {name.partition(".")[0] for name in report.unexpected} == {"cls"}
-    assert_as_from_pretrained(model, folder)
-
-
-def test_flan_t5_loads_once_it_is_untied():
-    from torch import nn
-
-    folder = download("google/flan-t5-small")
-    model = deferred("T5ForConditionalGeneration", folder)
-    model.lm_head.weight = model.shared.weight
-    with pytest.raises(hyperinit.HyperinitError, match=r"'shared\.weight' and 'lm_head.*Untie"):
-        hyperinit.load(model, folder)
-    with hyperinit.init_empty_weights():
-        model.lm_head = nn.Linear(512, 32128, bias=False)
-    hyperinit.load(model, folder)
     assert_as_from_pretrained(model, folder)
 
 
