@@ -11,7 +11,7 @@ import hyperinit
 SAVE = """
 import sys
 import transformers
-from tests.libraries.small_models import TEXT, llama, llava, moved, t5
+from tests.libraries.small_models import TEXT, llama, moved, t5
 
 models = {
     "llama": llama,
@@ -19,7 +19,6 @@ models = {
     "gemma3": lambda: transformers.Gemma3ForCausalLM(
         transformers.Gemma3TextConfig(**TEXT, head_dim=8)
     ),
-    "llava": llava,
     "t5": t5,
 }
 for name in sys.argv[2:]:
