@@ -2,7 +2,7 @@
 #
 #   make demo                   the main job, on two real processes
 #   make test                   the checks, and the tests in every environment
-#   make test BACKEND=paddle    one of them: none, torch, paddle, mindspore, all or flax
+#   make test BACKEND=paddle    one of them: none, torch, paddle, mindspore, all, devices, flax or extras
 #   make lint                   ruff, mypy and import-linter
 #   make docs                   the manual as a site, in build/site
 #   make zoo                    compare with plain construction, over many published architectures
@@ -27,7 +27,7 @@ ifneq ($(filter-out $(BACKENDS),$(BACKEND)),)
 $(error BACKEND must be one of: $(BACKENDS))
 endif
 
-.PHONY: docs matrix help demo test lint zoo compare bench clean $(BACKENDS:%=test-%)
+.PHONY: oldest docs matrix help demo test lint zoo compare bench clean $(BACKENDS:%=test-%)
 
 help:
 	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
@@ -45,6 +45,9 @@ compare: .venv-all/ready
 matrix: .venv-none/ready
 	.venv-none/bin/python .ci/matrix.py $(ARGS)
 
+oldest: .venv-none/ready
+	.venv-none/bin/python .ci/matrix.py torch-2.6
+
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
@@ -61,9 +64,12 @@ test:
 ifdef BACKEND
 	@$(MAKE) --no-print-directory $(BACKEND:%=test-%)
 else
-	@$(MAKE) $(PARALLEL) --keep-going lint docs $(BACKENDS:%=test-%)
+	@$(MAKE) $(PARALLEL) --keep-going $(BACKENDS:%=test-%) $(ALSO) lint docs
 	@echo "All checks and tests passed."
 endif
+
+# Idle threads would otherwise spin, on the core that the other job needs.
+$(BACKENDS:%=test-%) oldest: export OMP_WAIT_POLICY = PASSIVE
 
 # Each environment runs the tests that prove something new in it. conftest.py sets the markers.
 test-none: .venv-none/ready
