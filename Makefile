@@ -3,6 +3,7 @@
 #   make demo                   the main job, on two real processes
 #   make test                   the checks, and the tests in every environment
 #   make test BACKEND=paddle    one of them: none, torch, paddle, mindspore, all, devices, flax or extras
+#   make test-libraries         the model libraries that need other versions of transformers or NumPy
 #   make lint                   ruff, mypy and import-linter
 #   make docs                   the manual as a site, in build/site
 #   make zoo                    compare with plain construction, over many published architectures
@@ -27,7 +28,8 @@ ifneq ($(filter-out $(BACKENDS),$(BACKEND)),)
 $(error BACKEND must be one of: $(BACKENDS))
 endif
 
-.PHONY: oldest docs matrix help demo test lint zoo compare bench clean $(BACKENDS:%=test-%)
+.PHONY: help demo test test-libraries lint docs zoo compare matrix oldest bench clean
+.PHONY: $(BACKENDS:%=test-%)
 
 help:
 	@sed -n '/^$$/q; s/^# \{0,1\}//p' Makefile
@@ -36,8 +38,8 @@ demo: .venv-torch/ready
 	.venv-torch/bin/python examples/demo.py
 	.venv-torch/bin/python examples/pretrained_lora.py
 
-zoo: .venv-all/ready
-	.venv-all/bin/python -m zoo $(ARGS)
+zoo: .venv-zoo/ready
+	.venv-zoo/bin/python -m zoo $(ARGS)
 
 compare: .venv-all/ready
 	.venv-all/bin/python -m tests.programs.compare $(ARGS)
@@ -52,7 +54,7 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 docs: .venv-docs/ready
-	.venv-docs/bin/python -m mkdocs build --quiet
+	.venv-docs/bin/python -m mkdocs build
 
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check
@@ -64,6 +66,7 @@ test:
 ifdef BACKEND
 	@$(MAKE) --no-print-directory $(BACKEND:%=test-%)
 else
+	@$(MAKE) --no-print-directory .venv-torch/ready  # Its suite is the longest, and must start first.
 	@$(MAKE) $(PARALLEL) --keep-going $(BACKENDS:%=test-%) $(ALSO) lint docs
 	@echo "All checks and tests passed."
 endif
@@ -92,6 +95,15 @@ EXTRAS_TESTS := tests/checkpoint/formats/test_trainers.py tests/checkpoint/loadi
 	tests/libraries/test_diffusers.py tests/platforms/torch/test_other_engines.py
 test-extras: .venv-extras/ready
 	HYPERINIT_TEST_BACKENDS=torch .venv-extras/bin/python -m pytest -q $(EXTRAS_TESTS) $(ARGS)
+
+# Libraries that need other versions of transformers or NumPy. Each gets a process of its own.
+# The shared huggingface_hub declares a pytest plugin that the older one lacks.
+OLDER := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-older/bin/python -m pytest -q $(ARGS)
+test-libraries: .venv-older/ready .venv-paddleformers/ready
+	HYPERINIT_TEST_BACKENDS=torch $(OLDER) tests/libraries/test_transformers.py tests/libraries/test_from_pretrained.py
+	HYPERINIT_TEST_BACKENDS=paddle $(OLDER) tests/libraries/test_paddlenlp.py
+	HYPERINIT_TEST_BACKENDS=mindspore $(OLDER) tests/libraries/test_mindone.py
+	HYPERINIT_TEST_BACKENDS=paddle PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-paddleformers/bin/python -m pytest -q $(ARGS) tests/libraries/test_paddleformers.py
 
 clean:
 	rm -rf .venv-* build dist wheelhouse
@@ -132,6 +144,21 @@ endef
 
 .venv-extras/ready: .venv-torch/ready
 	$(call extend,extras,torch none)
+	@touch $@
+
+# These libraries ask for much that their models do not need, and for versions that conflict.
+.venv-older/ready: $(FRAMEWORKS:%=.venv-%/ready)
+	$(call extend,older,$(FRAMEWORKS) none)
+	.venv-older/bin/python $(INSTALL) --no-deps mindcv==0.3.0 mindone==0.5.0 paddlenlp==3.0.0b4
+	@touch $@
+
+.venv-paddleformers/ready: .venv-torch/ready .venv-paddle/ready
+	$(call extend,paddleformers,torch paddle none)
+	.venv-paddleformers/bin/python $(INSTALL) --no-deps paddleformers==1.2.0
+	@touch $@
+
+.venv-zoo/ready: $(FRAMEWORKS:%=.venv-%/ready)
+	$(call extend,zoo,$(FRAMEWORKS) none)
 	@touch $@
 
 .venv-bench/ready: $(FRAMEWORKS:%=.venv-%/ready)
