@@ -32,8 +32,19 @@ class _Change(NamedTuple):
 
 
 def shrunk(model_class: type[PreTrainedModel], default: PreTrainedConfig) -> PreTrainedConfig:
-    """The default with every change that leaves a model of the same kinds of layer."""
+    """The default with every change that leaves a model of the same kinds of layer.
 
+    If possible, it is one that the library reads again once it is saved.
+    """
+    with suppress(Exception):
+        if default.model_type and _saved_and_read(default):
+            return _shrunk(model_class, default, can_be_saved=True)
+    return _shrunk(model_class, default, can_be_saved=False)
+
+
+def _shrunk(
+    model_class: type[PreTrainedModel], default: PreTrainedConfig, can_be_saved: bool
+) -> PreTrainedConfig:
     def measured(changes: list[_Change]) -> tuple[set[str], list[int]]:
         config = _changed(default, changes)
         if can_be_saved:
@@ -55,9 +66,6 @@ def shrunk(model_class: type[PreTrainedModel], default: PreTrainedConfig) -> Pre
             try_changes(changes[:half])
             try_changes(changes[half:])
 
-    can_be_saved = False
-    with suppress(Exception):
-        can_be_saved = bool(default.model_type and _saved_and_read(default))
     kept = list(_small_timm_backbones(default))
     try:
         kinds, sizes = measured(kept)
