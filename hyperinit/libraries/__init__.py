@@ -23,7 +23,9 @@ def _library(name: str, module: str, ours: str, **more: Any) -> LibraryRegistrat
 @hookimpl
 def hyperinit_libraries() -> list[LibraryRegistration]:
     return [
-        _library("peft", "peft.peft_model", "peft:Peft"),
+        _library(
+            "peft", "peft.peft_model", "peft:Peft", _patches=_later("peft_in_a_block:patches")
+        ),
         _library(
             "transformers",
             "transformers.modeling_utils",

@@ -11,8 +11,9 @@ import peft
 import torch
 from peft.tuners.tuners_utils import BaseTuner
 
+from hyperinit.checkpoint.io.ranges import files_of
 from hyperinit.checkpoint.loading.library import Library, folder_of
-from hyperinit.checkpoint.stored.tensors import StoredTensor
+from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of
 from hyperinit.core.dtypes import is_floating
 from hyperinit.core.errors import MismatchError
 from hyperinit.core.filling.backend import TensorInfo
@@ -109,7 +110,8 @@ def _layers(
         if adapter in segments
     } - {"modules_to_save"}
     own = {key for key in tensors if any(holder in key for holder in holders)}
-    if any(adapter in key.split(".") for key in own) or not (own or _is_configured(tensors)):
+    nameless = any(adapter not in key.split(".") for key in own)  # unlike in a model's own state
+    if not (nameless or _is_adapters_file(tensors)):
         return {}
     here, elsewhere = _in_own_numbers(tensors, wanted)
     rule = partial(_as_peft_loads, model, adapter)
@@ -130,11 +132,11 @@ def _layers(
     return elsewhere
 
 
-def _is_configured(tensors: Mapping[str, StoredTensor]) -> bool:
-    """For the few methods whose tensors do not bear the adapter's name."""
-    folder = folder_of(tensors.values())
+def _is_adapters_file(tensors: Mapping[str, StoredTensor]) -> bool:
+    """For the few methods whose keys do not tell: they never, or always, bear an adapter's name."""
+    files = files_of(recipe_of(next(iter(tensors.values()))))
     under_a_wrapper = all(key.startswith("base_model.") for key in tensors)
-    return under_a_wrapper and folder is not None and (folder / "adapter_config.json").is_file()
+    return under_a_wrapper and any(file.name.startswith("adapter_model.") for file in files)
 
 
 def _lazy_unless(tensors: Mapping[str, StoredTensor], read: Any) -> dict[str, torch.Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -57,11 +58,12 @@ def cases() -> dict[str, Saved]:
 
 def case(method: str, options: dict[str, Any]) -> Saved:
     def base(folder: Path) -> LlamaForCausalLM:
-        return LlamaForCausalLM.from_pretrained(folder / "base")
+        return LlamaForCausalLM.from_pretrained(folder / "base", use_cache=False)
 
     def save(folder: Path) -> None:
         moved(_llama()).save_pretrained(folder / "base")
-        adapted = peft.get_peft_model(base(folder), _configuration(method, options))
+        more = _experts(base, folder) if method == "XLORA" else {}
+        adapted = peft.get_peft_model(base(folder), _configuration(method, options | more))
         moved(adapted, only_trainable=True).save_pretrained(folder / "adapter")
 
     return Saved(
@@ -73,6 +75,14 @@ def case(method: str, options: dict[str, Any]) -> Saved:
         checkpoint="adapter",
         output=_logits,
     )
+
+
+def _experts(base: Callable[[Path], LlamaForCausalLM], folder: Path) -> dict[str, Any]:
+    """X-LoRA mixes adapters that were saved before."""
+    for name in "01":
+        expert = peft.get_peft_model(base(folder), _configuration("LORA", {}))
+        moved(expert, only_trainable=True).save_pretrained(folder / name)
+    return {"hidden_size": 32, "adapters": {name: str(folder / name) for name in "01"}}
 
 
 def _llama() -> LlamaForCausalLM:
