@@ -85,6 +85,8 @@ class TorchBackend(Backend):
     def finish(self, model: Any) -> None:
         with _plainly():
             tensors.finish(model)
+        with blocks.suspended():  # A shard of a wrapper subclass needs its own dispatch.
+            fsdp.adopt_shards(model)
 
     def read(self, tensor: Any) -> Array:
         with internals.unrecorded():

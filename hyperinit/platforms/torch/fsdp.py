@@ -34,10 +34,11 @@ def offloaded(module: nn.Module) -> list[torch.Tensor]:
     return [each.sharded_param for each in _parameters(module) if each.offload_to_cpu]
 
 
-def adopt_shards(module: nn.Module) -> None:
-    """FSDP2 copies short shards into padded memory. Left to the first step, that would strand a
-    ``state_dict`` which was taken before it.
+def adopt_shards(model: nn.Module) -> None:
+    """Let FSDP2 copy short shards into padded memory now.
+
+    Left to the first step, that would strand a ``state_dict`` which was taken before it.
     """
-    with torch.no_grad():
-        for parameter in _parameters(module):
+    with torch.inference_mode(False), torch.no_grad():
+        for parameter in (each for module in model.modules() for each in _parameters(module)):
             parameter.reset_sharded_param()

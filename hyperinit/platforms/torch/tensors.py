@@ -219,7 +219,6 @@ def finish(model: nn.Module) -> None:
     for place in places:
         close_records(place.layer)
         ownership.release(HOST, place.layer)
-        fsdp.adopt_shards(place.layer)
         hyper_parallel.adopt_shards(place.layer)
         if isinstance(place.layer, nn.RNNBase):
             place.layer.flatten_parameters()  # It does nothing unless cuDNN runs the layer.
