@@ -19,7 +19,7 @@ NEEDS = [
     ((3, 2), "rounding to the nearest float16", r"paddles_bits\[Constant-float16"),
     ((3, 2), "a pipeline that lets go of other stages' layers", "a_stage_of_given_layers"),
     ((3, 3), "a padding row under LazyGuard", "lazy_guard_gets|lazy_guard_then"),
-    ((3, 3), "paddle.compat", "stand_in_is_not_taken|roles_follow"),
+    ((3, 3), "paddle.compat", r"stand_in_is_not_taken|roles_follow|compat\.Multihead"),
 ]
 
 
