@@ -79,9 +79,9 @@ def _repeating_draws(words, drawn):
 
 def _assert_alike(found, expected, tolerance=0.0):
     for path, values in found.items():
-        np.testing.assert_allclose(
-            values, expected[path], tolerance, tolerance, False, err_msg=path, strict=True
-        )
+        wanted = np.asarray(expected[path])
+        assert (values.shape, values.dtype) == (wanted.shape, wanted.dtype), path
+        np.testing.assert_allclose(values, wanted, tolerance, tolerance, False, err_msg=path)
 
 
 def _equals(program, words, plain):

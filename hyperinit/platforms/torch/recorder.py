@@ -69,7 +69,7 @@ class Recorder(internals.DispatchMode):
             result = call.run()
             if call.op.name == "lift_fresh":  # how torch.tensor and from_numpy hand over data
                 self.recording.add_real(result, [])
-                if self.recording.defers():
+                if self.recording.defers() and result.numel():
                     self.recording.other_generators.warn_if_used()
             return self.recording.follow(result)
         if call.op.name == "is_pinned":  # Wrapper subclasses ask, and it needs no values.

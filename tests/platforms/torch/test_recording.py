@@ -290,6 +290,7 @@ def test_inference_mode():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_a_scripted_layer():
     model = deferred(lambda: nn.Sequential(torch.jit.script(nn.Linear(2, 2))))
     assert torch.equal(
