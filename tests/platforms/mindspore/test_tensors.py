@@ -5,7 +5,8 @@ from mindspore import Parameter, Tensor, mint, nn
 
 import hyperinit
 from hyperinit.core.filling.memory import host_array
-from hyperinit.plugins import Values, as_dtype, choice
+from hyperinit.plugins import as_dtype, choice
+from tests.counting import Counted
 from tests.platforms.mindspore.models import (
     assert_same,
     deferred,
@@ -117,20 +118,8 @@ def test_pytorchs_names_and_shapes_are_translated_by_the_layers_type():
         assert_same(loaded[ours], stored[theirs])
 
 
-class Stored(Values):
-    """A stand-in for a tensor in a file, which counts its reads."""
-
-    def __init__(self, array):
-        super().__init__(array)
-        self.external, self.reads = True, 0
-
-    def fill(self, box, out, context):
-        self.reads += 1
-        super().fill(box, out, context)
-
-
 def test_a_stored_tensor_is_a_recipe_that_a_block_builds_on_and_never_reads(backend):
-    cell, stored = deferred(layer), Stored(np.arange(24, dtype=np.float32).reshape(6, 4))
+    cell, stored = deferred(layer), Counted(np.arange(24, dtype=np.float32).reshape(6, 4))
     backend._set_recipe(next(backend.describe(cell)), stored)
     with deferring():
         cell.register_buffer("sums", cell.weight.sum(1))

@@ -6,20 +6,11 @@ import pytest
 from paddle import nn
 
 import hyperinit
-from hyperinit.plugins import Values, choice
+from hyperinit.plugins import choice
+from tests.counting import Counted
 from tests.platforms.paddle.models import deferred, infos, values
 
 STORED = np.arange(6, dtype="float32").reshape(3, 2)
-
-
-class Counted(Values):
-    def __init__(self, array):
-        super().__init__(array)
-        self.external, self.reads = True, 0
-
-    def fill(self, box, out, context):
-        self.reads += 1
-        super().fill(box, out, context)
 
 
 def lazily(build):
