@@ -18,14 +18,15 @@ arguments = parser.parse_args()
 if unknown := set(arguments.jobs) - set(JOBS):
     parser.error(f"unknown jobs: {', '.join(unknown)}")
 
-results = {}
+results, prepared = {}, set()
 arguments.out.mkdir(parents=True, exist_ok=True)
 # Not in /tmp, which may be memory and so cannot be evicted from the page cache.
 with tempfile.TemporaryDirectory(dir=arguments.out) as folder:
     for name in arguments.jobs or JOBS:
         contenders = JOBS[name].contenders
-        if contenders[0].function.startswith("loading.") and not any(Path(folder).iterdir()):
-            Contender("saving the checkpoints", "loading.save").run(folder)
+        if (prepare := JOBS[name].prepare) and prepare not in prepared:
+            Contender("writing the files", prepare).run(folder)
+            prepared.add(prepare)
         results[name] = {contender.label: [] for contender in contenders}
         for turn in range(arguments.rounds):
             print(f"{JOBS[name].title}: round {turn + 1}", file=sys.stderr)
