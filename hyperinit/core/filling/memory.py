@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from hyperinit.core.dtypes import Array, DType
+from hyperinit.core.filling import threads
 from hyperinit.core.layout.boxes import Shape
 
 HUGE_PAGE = 2 << 20
@@ -28,17 +29,8 @@ def host_array(shape: Shape, dtype: DType) -> Array:
 
 
 def thread_count(environment: Mapping[str, str]) -> int:
-    """The cores that this process may use, capped by ``OMP_NUM_THREADS``."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    asked = environment.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return max(1, min(cores or 1, int(asked))) if asked.isdigit() else cores or 1
+    return threads.thread_count()
 
 
 def environment_at_start() -> Mapping[str, str]:
-    """As the process was launched with it, where the system can tell."""
-    try:
-        with open("/proc/self/environ", "rb") as file:
-            entries = os.fsdecode(file.read()).split("\0")
-    except OSError:
-        return os.environ
-    return dict(entry.partition("=")[::2] for entry in entries)
+    return os.environ
