@@ -56,8 +56,13 @@ class Recipe(ABC):
         self.shape: Shape = tuple(shape)
         self.dtype = dtype
         self._inputs = inputs
-        self.random: bool = any(recipe.random for recipe in inputs)
-        self.external: bool = any(recipe.external for recipe in inputs)  # It reads a checkpoint.
+        self.random = False
+        self.external = False  # It reads a checkpoint.
+        self.unknown = False  # It was made from a tensor without a recipe.
+        for recipe in inputs:
+            self.random |= recipe.random
+            self.external |= recipe.external
+            self.unknown |= recipe.unknown
 
     @abstractmethod
     def fill(self, box: Box, out: Array, context: Context) -> None:
@@ -320,16 +325,23 @@ class Mosaic(Recipe):
                 index.add(number, piece.box)
         return index
 
+    def _near(self, box: Box) -> Sequence[Piece]:
+        """In order, all pieces that meet a box, and perhaps others."""
+        pieces = self.pieces
+        if len(pieces) <= _FEW_PIECES:
+            return pieces
+        return [pieces[n] for n in sorted(n for group in self._index.near(box) for n in group)]
+
     def pieces_in(self, box: Box) -> Iterator[Piece]:
         """The pieces cut down to a box, and counted from its corner."""
-        pieces = self.pieces
-        if len(pieces) > _FEW_PIECES:
-            near = sorted(number for group in self._index.near(box) for number in group)
-            pieces = [pieces[number] for number in near]
-        for piece in pieces:
-            if (common := boxes.intersect(box, piece.box)) is not None:
-                inner = boxes.compose(piece.inner, boxes.within(piece.box, common))
-                yield Piece(boxes.within(box, common), piece.recipe, inner)
+        if box == boxes.whole(self.shape):
+            yield from (piece for piece in self.pieces if all(piece.box))
+            return
+        for place, recipe, inner in self._near(box):
+            if (common := boxes.intersect(box, place)) is not None:
+                if common != place:
+                    inner = boxes.compose(inner, boxes.within(place, common))
+                yield Piece(boxes.within(box, common), recipe, inner)
 
     def needs(self, box: Box) -> Iterable[tuple[Recipe, Box]]:
         return ((piece.recipe, piece.inner) for piece in self.pieces_in(box))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
@@ -24,16 +25,29 @@ def fit_together(parts: Sequence[Recipe], dim: int) -> bool:
     return len({(len(p.shape), p.shape[:dim], p.shape[dim + 1 :]) for p in parts}) == 1
 
 
+class _Concatenation(Mosaic):
+    """Its pieces are in order along one dimension, so they need no index."""
+
+    def __init__(self, parts: Sequence[Recipe], dim: int, dtype: DType) -> None:
+        self._dim = dim
+        self._ends = list(itertools.accumulate(part.shape[dim] for part in parts))
+        pieces = []
+        for part, end in zip(parts, self._ends, strict=True):
+            inner = boxes.whole(part.shape)
+            span = range(end - part.shape[dim], end)
+            pieces.append(Piece((*inner[:dim], span, *inner[dim + 1 :]), part, inner))
+        first = parts[0].shape
+        super().__init__((*first[:dim], self._ends[-1], *first[dim + 1 :]), dtype, pieces)
+
+    def _near(self, box: Box) -> Sequence[Piece]:
+        if not (span := box[self._dim]):
+            return []
+        return self.pieces[bisect(self._ends, span[0]) : bisect(self._ends, span[-1]) + 1]
+
+
 def concatenated(parts: Sequence[Recipe], dim: int, dtype: DType) -> Recipe:
     """Parts that `fit_together`, one after the other along a dimension."""
-    first, dim = parts[0].shape, dim % len(parts[0].shape)
-    pieces, end = [], 0
-    for part in parts:
-        inner = boxes.whole(part.shape)
-        start, end = end, end + part.shape[dim]
-        pieces.append(Piece((*inner[:dim], range(start, end), *inner[dim + 1 :]), part, inner))
-    shape = (*first[:dim], end, *first[dim + 1 :])
-    return Mosaic(shape, dtype, pieces) if parts[1:] else parts[0]
+    return _Concatenation(parts, dim % len(parts[0].shape), dtype) if parts[1:] else parts[0]
 
 
 def concatenated_if_alike(parts: Sequence[Recipe], dim: int) -> Recipe | None:

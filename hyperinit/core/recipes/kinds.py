@@ -75,7 +75,7 @@ class Unknown(Recipe):
 
     def __init__(self, shape: Sequence[int], dtype: object, reason: str) -> None:
         super().__init__(shape, as_dtype(dtype))
-        self.reason = reason
+        self.reason, self.unknown = reason, True
 
     def fill(self, box: Box, out: Array, context: Context) -> None:
         raise RecipeError(f"The values of a tensor are needed, but it {self.reason}")
@@ -312,7 +312,8 @@ def draws_in(recipe: Recipe) -> list[Draw]:
 
 def unknown_in(recipe: Recipe) -> Unknown | None:
     """What keeps a recipe from being filled."""
-    return next((step for step in reaching(recipe) if isinstance(step, Unknown)), None)
+    steps = reaching(recipe) if recipe.unknown else []
+    return next((step for step in steps if isinstance(step, Unknown)), None)
 
 
 def is_portable(recipe: Recipe) -> bool:
