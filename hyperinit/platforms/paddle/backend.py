@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,7 +12,6 @@ import paddle
 from hyperinit import TensorSpec
 from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.errors import warn
-from hyperinit.core.filling.memory import environment_at_start, thread_count
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.platforms.paddle import (
     arrays,
@@ -158,8 +156,3 @@ class PaddleBackend(Backend):
         with outside_blocks():
             paddle.distributed.all_gather_object(messages, data)
         return messages
-
-    def _threads(self) -> int:
-        """Importing Paddle sets ``OMP_NUM_THREADS`` to 1 if the user had not set it."""
-        own_choice = os.environ.get("OMP_NUM_THREADS") != "1"
-        return thread_count(os.environ if own_choice else environment_at_start())
