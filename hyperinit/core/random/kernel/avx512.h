@@ -4,17 +4,19 @@
 
 /* A word sits in the low half of a 64-bit lane, where the multiplier wants it, and the high half
  * is ignored. Several vectors go through the rounds together to hide the multiplier's latency. */
-AVX512 void philox_avx512(const uint64_t *restrict blocks, size_t count,
-                          const uint32_t *restrict key, uint32_t *restrict words) {
+AVX512 ALWAYS_INLINE void rounds_avx512(int is_run, const uint64_t *restrict blocks, uint64_t first,
+                                        size_t count, const uint32_t *restrict key,
+                                        uint32_t *restrict words) {
     enum { WAYS = 4, XOR3 = 0x96, LOW_HALVES = 0x5555 };
     const __m512i m0 = _mm512_set1_epi64(PHILOX_M0), m1 = _mm512_set1_epi64(PHILOX_M1);
     const __m512i front = _mm512_setr_epi64(0, 8, 1, 9, 2, 10, 3, 11);
     const __m512i back = _mm512_setr_epi64(4, 12, 5, 13, 6, 14, 7, 15);
+    __v8du next = first + (__v8du){0, 1, 2, 3, 4, 5, 6, 7};
     for (size_t i = 0; i < count; i += 8 * WAYS) {
         __m512i x0[WAYS], x1[WAYS], x2[WAYS], x3[WAYS];
-        for (int w = 0; w < WAYS; w++) {
-            x0[w] = _mm512_loadu_si512(blocks + i + 8 * w);
-            x1[w] = _mm512_srli_epi64(x0[w], 32);
+        for (int w = 0; w < WAYS; w++, next += 8) {
+            x0[w] = is_run ? (__m512i)next : _mm512_loadu_si512(blocks + i + 8 * w);
+            x1[w] = is_run ? _mm512_set1_epi32(first >> 32) : _mm512_srli_epi64(x0[w], 32);
             x2[w] = _mm512_set1_epi32(key[2]);
             x3[w] = _mm512_set1_epi32(key[3]);
         }
@@ -41,34 +43,49 @@ AVX512 void philox_avx512(const uint64_t *restrict blocks, size_t count,
         }
     }
 }
+DEFINE_PHILOX(AVX512, philox_avx512, rounds_avx512)
 
 /* A table's 32 rows fit in two registers, so looking one up is a single permutation. */
 AVX512 inline __m512 look_up_avx512(const float *rows, __m512i row) {
     return _mm512_permutex2var_ps(_mm512_loadu_ps(rows), row, _mm512_loadu_ps(rows + 16));
 }
 
-AVX512 inline __m512 evaluate_avx512(Table table, int degree, __m512i distance) {
-    __m512i row = _mm512_srli_epi32(distance, 23);
-    __m512 x = (__m512)(((__v16su)distance & MANTISSA) | BITS_OF_1) - 1;
-    __m512 y = look_up_avx512(table[degree], row);
-#pragma GCC unroll 8
-    for (int power = degree - 1; power >= 0; power--) y = y * x + look_up_avx512(table[power], row);
-    return y;
+/* Each step waits for the one before, so `ways` vectors take them together. */
+AVX512 ALWAYS_INLINE void evaluate_avx512(Table table, int degree, int ways,
+                                          const __m512i *distance, __m512 *y) {
+#pragma GCC unroll 9
+    for (int power = degree; power >= 0; power--)
+#pragma GCC unroll 4
+        for (int w = 0; w < ways; w++) {
+            __m512 x = (__m512)(((__v16su)distance[w] & MANTISSA) | BITS_OF_1) - 1;
+            __m512 term = look_up_avx512(table[power], _mm512_srli_epi32(distance[w], 23));
+            if (power < degree) term = y[w] * x + term;
+            y[w] = term;
+        }
 }
 
 AVX512 void normal_avx512(const uint32_t *restrict words, size_t count, Transform t,
                           float *restrict out) {
+    enum { WAYS = 4 };
     const __m512 low = _mm512_set1_ps(t.low), high = _mm512_set1_ps(t.high);
-    for (size_t i = 0; i < count; i += 16) {
-        __v16su word = (__v16su)_mm512_loadu_si512(words + i);
-        __m512 odd = _mm512_cvtepi32_ps((__m512i)(word | 1));
-        __m512i distance = (__m512i)(BITS_OF_2_TO_31 - (__v16su)odd);
-        __m512 y = evaluate_avx512(t.upper, QUANTILE_DEGREE, distance);
-        if (t.lower != t.upper)
-            y = _mm512_mask_mov_ps(y, _mm512_movepi32_mask((__m512i)word),
-                                   evaluate_avx512(t.lower, QUANTILE_DEGREE, distance));
-        y = (__m512)((__v16su)y ^ (word & SIGN)) * t.scale + t.shift;
-        _mm512_storeu_ps(out + i, _mm512_min_ps(_mm512_max_ps(y, low), high));
+    for (size_t i = 0; i < count; i += 16 * WAYS) {
+        __m512i word[WAYS], distance[WAYS];
+        __m512 y[WAYS], lower[WAYS];
+        for (int w = 0; w < WAYS; w++) {
+            word[w] = _mm512_loadu_si512(words + i + 16 * w);
+            __m512 odd = _mm512_cvtepi32_ps((__m512i)((__v16su)word[w] | 1));
+            distance[w] = (__m512i)(BITS_OF_2_TO_31 - (__v16su)odd);
+        }
+        evaluate_avx512(t.upper, QUANTILE_DEGREE, WAYS, distance, y);
+        if (t.lower != t.upper) {
+            evaluate_avx512(t.lower, QUANTILE_DEGREE, WAYS, distance, lower);
+            for (int w = 0; w < WAYS; w++)
+                y[w] = _mm512_mask_mov_ps(y[w], _mm512_movepi32_mask(word[w]), lower[w]);
+        }
+        for (int w = 0; w < WAYS; w++) {
+            __m512 value = (__m512)((__v16su)y[w] ^ ((__v16su)word[w] & SIGN)) * t.scale + t.shift;
+            _mm512_storeu_ps(out + i + 16 * w, _mm512_min_ps(_mm512_max_ps(value, low), high));
+        }
     }
 }
 
@@ -77,7 +94,9 @@ AVX512 void erfinv_avx512(const float *restrict in, size_t count, Table table,
     const __m512 zero = _mm512_setzero_ps();
     for (; count >= 16; count -= 16, in += 16, out += 16) {
         __m512 value = _mm512_loadu_ps(in), rest = 1 - _mm512_abs_ps(value);
-        __m512 ratio = evaluate_avx512(table, ERFINV_DEGREE, (__m512i)(BITS_OF_1 - (__v16su)rest));
+        __m512i distance = (__m512i)(BITS_OF_1 - (__v16su)rest);
+        __m512 ratio;
+        evaluate_avx512(table, ERFINV_DEGREE, 1, &distance, &ratio);
         __mmask16 inside = _mm512_cmp_ps_mask(rest, zero, _CMP_GT_OQ);
         __mmask16 defined = _mm512_cmp_ps_mask(rest, zero, _CMP_GE_OQ);
         ratio = _mm512_mask_mov_ps(_mm512_set1_ps(INFINITY), inside, ratio);
@@ -96,6 +115,6 @@ AVX512 void to_bfloat16_avx512(const char *restrict in, size_t count, char *rest
 }
 
 static const Variant WITH_AVX512 = {
-    "avx512", philox_avx512, uniform_avx512, normal_avx512, erfinv_avx512,
+    "avx512", philox_avx512, philox_avx512_run, uniform_avx512, normal_avx512, erfinv_avx512,
     to_bfloat16_avx512, to_float16_avx2, from_bfloat16_avx2, from_float16_avx2,
 };

@@ -15,7 +15,8 @@
 #pragma clang fp contract(off)
 #endif
 
-#define INLINE static inline __attribute__((always_inline))
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define INLINE static ALWAYS_INLINE
 
 enum { ROWS = 32, QUANTILE_DEGREE = 5, ERFINV_DEGREE = 8 };
 static const uint32_t PHILOX_M0 = 0xD2511F53, PHILOX_M1 = 0xCD9E8D57;
@@ -32,9 +33,12 @@ typedef struct {
 } Transform;
 
 /* Draws work in scratch arrays, and their steps may run on to the next multiple of PADDING. */
-enum { PADDING = 32 };
+enum { PADDING = 64 };
 typedef void Philox(const uint64_t *restrict blocks, size_t count, const uint32_t *restrict key,
                     uint32_t *restrict words);
+/* For the blocks from `first` on, which share their upper 32 bits. That spares part of two rounds. */
+typedef void PhiloxRun(uint64_t first, size_t count, const uint32_t *restrict key,
+                       uint32_t *restrict words);
 typedef void Shape(const uint32_t *restrict words, size_t count, Transform t, float *restrict out);
 /* These touch exactly `count` elements, which need not be aligned. */
 typedef void Cast(const char *restrict in, size_t count, char *restrict out);
@@ -43,6 +47,7 @@ typedef void Erfinv(const float *restrict in, size_t count, Table table, float *
 typedef struct {
     const char *name;
     Philox *philox;
+    PhiloxRun *philox_run;
     Shape *uniform, *normal;
     Erfinv *erfinv;
     Cast *to_bfloat16, *to_float16, *from_bfloat16, *from_float16;
@@ -66,10 +71,22 @@ INLINE uint32_t choose(int condition, uint32_t a, uint32_t b) {
     return (a & mask) | (b & ~mask);
 }
 
-INLINE void philox(const uint64_t *restrict blocks, size_t count, const uint32_t *restrict key,
-                   uint32_t *restrict words) {
+/* Each variant writes its rounds once, for both ways of naming blocks. */
+#define DEFINE_PHILOX(qualifiers, name, rounds)                                                  \
+    qualifiers void name(const uint64_t *restrict blocks, size_t count,                          \
+                         const uint32_t *restrict key, uint32_t *restrict words) {               \
+        rounds(0, blocks, 0, count, key, words);                                                 \
+    }                                                                                            \
+    qualifiers void name##_run(uint64_t first, size_t count, const uint32_t *restrict key,       \
+                               uint32_t *restrict words) {                                       \
+        rounds(1, NULL, first, count, key, words);                                               \
+    }
+
+INLINE void rounds(int is_run, const uint64_t *restrict blocks, uint64_t first, size_t count,
+                   const uint32_t *restrict key, uint32_t *restrict words) {
     for (size_t i = 0; i < count; i++) {
-        uint32_t x0 = (uint32_t)blocks[i], x1 = blocks[i] >> 32, x2 = key[2], x3 = key[3];
+        uint32_t x0 = is_run ? (uint32_t)first + (uint32_t)i : (uint32_t)blocks[i];
+        uint32_t x1 = (is_run ? first : blocks[i]) >> 32, x2 = key[2], x3 = key[3];
 #pragma GCC unroll 10
         for (uint32_t round = 0; round < 10; round++) {
             uint64_t p0 = (uint64_t)x0 * PHILOX_M0, p1 = (uint64_t)x2 * PHILOX_M1;
@@ -84,6 +101,7 @@ INLINE void philox(const uint64_t *restrict blocks, size_t count, const uint32_t
         words[4 * i + 3] = x3;
     }
 }
+DEFINE_PHILOX(static, philox, rounds)
 
 INLINE float place(float y, Transform t) {
     float value = y * t.scale + t.shift;
@@ -165,6 +183,6 @@ DEFINE_CAST(from_bfloat16, uint16_t, uint32_t, widen_bfloat16)
 DEFINE_CAST(from_float16, uint16_t, uint32_t, widen_float16)
 
 static const Variant PORTABLE = {
-    "portable", philox, uniform, normal, erfinv,
+    "portable", philox, philox_run, uniform, normal, erfinv,
     to_bfloat16, to_float16, from_bfloat16, from_float16,
 };

@@ -81,6 +81,13 @@ typedef struct {
 /* Row r of a tile is words[starts[r]] onwards. Returns how many words there are, gaps included. */
 static size_t tile_words(const Draw *draw, Axis columns, Axis rows, uint64_t position,
                          uint32_t *words, size_t *starts) {
+    uint64_t last = position + columns.size - 1;
+    if (rows.size == 1 && columns.from == 1 && position >> 34 == last >> 34) {
+        size_t count = last / 4 - position / 4 + 1;
+        draw->variant->philox_run(position / 4, count, draw->key, words);
+        starts[0] = position % 4;
+        return 4 * count;
+    }
     _Alignas(CACHE_LINE) uint64_t blocks[TILE + PADDING];
     size_t count = 0;
     for (size_t r = 0; r < rows.size; r++) {
@@ -126,6 +133,11 @@ static void draw_tile(const Draw *draw, Axis columns, Axis rows, uint64_t positi
     size_t starts[TILE / 4], count = tile_words(draw, columns, rows, position, words, starts);
     const Variant *variant = draw->variant;
     Shape *shape = draw->transform.upper ? variant->normal : variant->uniform;
+    if (draw->format == FLOAT32 && columns.to == 4 && rows.size == 1 && count == columns.size &&
+        count % PADDING == 0 && (uintptr_t)out % 4 == 0) {
+        shape(words, count, draw->transform, (float *)out);
+        return;
+    }
     shape(words, count, draw->transform, values);
 
     Cast *narrow = narrowing(variant, draw->format);
