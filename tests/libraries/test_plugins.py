@@ -1,18 +1,16 @@
-"""A third party's library, as docs/libraries.md writes it, and when plugins are loaded."""
+"""A third party's library, and when plugins are loaded."""
 
 import importlib
-import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hyperinit
+from hyperinit.plugins import Library, LibraryRegistration
 from hyperinit.plugins.late_imports import after_import
 from hyperinit.plugins.registry import KnownLibrary, registry
 
-PAGE = Path(__file__).parents[2] / "docs" / "libraries.md"
 ACME = """
 from torch import nn
 
@@ -23,13 +21,26 @@ class Model(nn.Module):
 """
 
 
+class Acme(Library):
+    """Its files hold gate and up apart, and its models hold them as one weight."""
+
+    def owns(self, layer):
+        return isinstance(layer, sys.modules["acme"].Model)
+
+    def to_model(self, model, tensors, wanted):
+        result = dict(tensors)
+        if {"gate.weight", "up.weight"} <= result.keys():
+            halves = [result.pop("gate.weight"), result.pop("up.weight")]
+            result["both.weight"] = hyperinit.concat(halves, 0)
+        return result
+
+
 @pytest.fixture
 def acme(tmp_path, monkeypatch):
     """Its module can be imported, and its plugin is registered."""
     (tmp_path / "acme.py").write_text(ACME)
     monkeypatch.syspath_prepend(tmp_path)
-    exec(re.search(r"(?s)```py\n(.*?)```", PAGE.read_text())[1], plugin := {})
-    (registration,) = plugin["hyperinit_libraries"]()
+    registration = LibraryRegistration(name="acme", module="acme", interface=1, load=Acme)
     monkeypatch.setitem(registry().libraries, "acme", KnownLibrary(registration))
     yield registry().libraries["acme"]
     sys.modules.pop("acme", None)
@@ -37,7 +48,7 @@ def acme(tmp_path, monkeypatch):
 
 @pytest.mark.backend("torch")
 @pytest.mark.parametrize("prefix", ["", "inner.", "module.inner."])
-def test_the_manuals_library_inside_another_module(acme, prefix):
+def test_a_librarys_model_inside_another_module(acme, prefix):
     import torch
 
     assert not acme.imported
