@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from hyperinit.core.origins import outermost
-from hyperinit.recording.generators import OtherGenerators
+from hyperinit.recording.generators import OtherGenerators, noting_unseeded_generators
 from hyperinit.recording.host import Host
 from hyperinit.recording.ownership import trace
 from hyperinit.recording.records import Stamp, Storage
@@ -72,6 +72,7 @@ class Recording:
     def settle(self, storage: Storage) -> None:
         """Make a deferred storage real, unless it must wait for the fill."""
         if storage.recipe is not None:
+            self.other_generators.warn_if_used_for(storage.recipe)
             alive = {id(each): each for ref in storage.tensors if (each := ref()) is not None}
             tensors = [each for each in alive.values() if self.host.storage_of(each) is storage]
             storage.tensors = list(map(weakref.ref, tensors))
@@ -116,14 +117,15 @@ def recording_for(host: Host, device: str, start: Callable[[Any, Any], R]) -> It
         yield outer
         return
     recording = start(host, outer)
-    try:
-        yield recording
-    finally:
+    with noting_unseeded_generators():
         try:
-            with host.unrecorded():
-                recording.settle_all()
+            yield recording
         finally:
-            recording.stamp.open = outer is not None
+            try:
+                with host.unrecorded():
+                    recording.settle_all()
+            finally:
+                recording.stamp.open = outer is not None
 
 
 def settle_open_block(host: Host) -> None:

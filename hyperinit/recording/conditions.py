@@ -22,14 +22,14 @@ def is_guard(framework: str, layer_type: type) -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame and _is_ours(frame):
         frame = frame.f_back
-    reader, in_generator = frame, False
+    in_generator = False
     # The framework's own tests, as in fully_shard, choose between kernels and need the truth.
     while frame and not _module(frame).startswith(f"{framework}."):
         use = _use(frame.f_code, frame.f_lasti)
         if use not in ("return", "yield"):
             # A generator feeds the likes of `any`, whose answer is a branch unless it is asserted.
             decides = use == "branch" or (in_generator and use != "assertion")
-            return decides and _builds_a_model(reader, layer_type)
+            return decides and builds_a_model(layer_type)
         frame, in_generator = frame.f_back, in_generator or use == "yield"
     return False
 
@@ -86,8 +86,9 @@ def _line(code: CodeType, offset: int) -> int:
     return next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)
 
 
-def _builds_a_model(frame: FrameType | None, layer_type: type) -> bool:
+def builds_a_model(layer_type: type) -> bool:
     """Whether a layer's constructor, its ``apply`` or one of its initialisers is running."""
+    frame: FrameType | None = sys._getframe(1)
     while frame:
         code = frame.f_code
         named = code.co_name in ("apply", "reset_parameters") or "init" in code.co_name

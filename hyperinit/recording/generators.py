@@ -1,18 +1,30 @@
-"""Notices random values from NumPy's or Python's global generator, which we cannot defer."""
+"""Notices where the model's code uses generators in ways that a recipe cannot follow."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 
+from hyperinit.core.dtypes import Array, is_floating
 from hyperinit.core.errors import warn
+from hyperinit.core.recipes.base import Recipe, walk
+from hyperinit.core.recipes.kinds import Constant
+from hyperinit.recording.conditions import builds_a_model
+from hyperinit.recording.patching import Innermost, SharedPatches, patched
+
+# What `default_rng()` has made without a seed in this thread's blocks, with its first state.
+_UNSEEDED: Innermost[list[tuple[Any, object]]] = Innermost()
 
 
 class OtherGenerators:
+    """NumPy's and Python's. Their values reach a block as plain data."""
+
     def __init__(self) -> None:
         self._states = generator_states()
 
@@ -35,12 +47,87 @@ class OtherGenerators:
                     "values are fixed now, so materialize's seed has no effect on them. Seed that "
                     "generator alike on every rank."
                 )
+        if (unseeded := _UNSEEDED.current) and any(each.state != old for each, old in unseeded):
+            unseeded.clear()
+            warn(
+                "The model's code made a tensor after drawing from a numpy.random.default_rng() "
+                "without a seed. Such values differ from rank to rank, whatever materialize's "
+                "seed. Give that generator one."
+            )
+
+    def warn_if_used_for(self, recipe: Recipe) -> None:
+        """A lone number, as in ``fill_(random.random())``, shows only by its many digits."""
+        if any(isinstance(step, Constant) and not _is_round(step.value) for step in walk(recipe)):
+            self.warn_if_used()
+
+
+def _is_round(value: Array) -> bool:
+    if not is_floating(value.dtype) or not np.isfinite(number := float(value)):
+        return True
+    return number.is_integer() or bool(value.dtype.type(float(f"{number:.2g}")) == value)
 
 
 def generator_states() -> dict[str, object]:
-    """Something that changes whenever one of the generators is used."""
+    """Something that changes whenever one of the global generators is used."""
     state: Any = np.random.get_state(legacy=False)["state"]
     return {
         "NumPy": [np.asarray(each).tobytes() for each in state.values()],
         "Python": random.getstate(),
     }
+
+
+@contextmanager
+def noting_unseeded_generators() -> Iterator[None]:
+    outer = _UNSEEDED.current
+    with _NOTING.installed(), _UNSEEDED.enter([] if outer is None else outer):
+        yield
+
+
+def _noting() -> AbstractContextManager[None]:
+    """`default_rng` looks this name up when it is called, however it was imported itself."""
+
+    def noted(seed: Any = None) -> Any:
+        made = np.random.PCG64(seed)
+        if seed is None and _UNSEEDED.current is not None:
+            _UNSEEDED.current.append((made, made.state))
+        return made
+
+    return patched(np.random._generator, "PCG64", noted)
+
+
+_NOTING = SharedPatches(_noting)
+
+
+def warn_of_seeding(framework: str, layer_type: type) -> None:
+    """Call this when a block's code seeds the framework's generator.
+
+    A script does that to be repeatable, which it is. A layer does it to get certain values.
+    """
+    if builds_a_model(layer_type):
+        warn(
+            f"The model's code seeded {framework}'s generator, but deferred draws follow "
+            "materialize's seed. To keep the values of its own seed, seed and draw inside "
+            "`with hyperinit.init_on_device('cpu'):`."
+        )
+
+
+def undisturbed(name: str, run: Callable[[], Array]) -> Array:
+    """The result of code that seeds a generator of the whole process, and draws from it.
+
+    No lock keeps other threads from that generator. If there are any, a second run tells.
+    """
+
+    def checksum(values: Array) -> int:
+        return zlib.crc32(np.ravel(values).view(np.uint8).data)
+
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    if all(thread.name.startswith("hyperinit") for thread in others):  # The fill's own never draw.
+        return run()
+    first, values = checksum(run()), run()
+    if checksum(values) != first:
+        warn(
+            f"Another thread drew random numbers while {name} was using the same generator, so "
+            "that tensor does not follow the seed, and its shards will not join. Build the model "
+            "again, and fill it before that thread starts."
+        )
+    return values

@@ -13,6 +13,7 @@ from hyperinit.core.errors import warn
 from hyperinit.core.random.stream import derive_key
 from hyperinit.core.recipes.base import Context, Recipe
 from hyperinit.core.recipes.kinds import Draw, Replay, Sampler, draws_in
+from hyperinit.recording.generators import undisturbed
 
 _SEED = Sampler("seed", lambda shape, seed: np.array(seed, np.int64))
 
@@ -37,7 +38,10 @@ def replayed(
 
     def compute(which: int, *arrays: Array) -> Array:
         with one_thread() if is_weight else nullcontext():
-            return run(which, arrays[:-1], int(arrays[-1])) if draws else run(which, arrays, None)
+            if not draws:
+                return run(which, arrays, None)
+            *given, seed = arrays  # An operator may write to them, and it may be run twice.
+            return undisturbed(name, lambda: run(which, [a.copy() for a in given], int(seed)))
 
     inputs = [*inputs, Draw((), "int64", _SEED)] if draws else inputs
     return [

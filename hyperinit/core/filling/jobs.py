@@ -17,6 +17,7 @@ from hyperinit.core.recipes.base import Recipe, reaching
 from hyperinit.core.recipes.joining import cut
 from hyperinit.core.recipes.kinds import Unwritten, Values, draws_in, unknown_in
 from hyperinit.core.recipes.localize import localize, unknown_global_form
+from hyperinit.core.recipes.rounding import warn_of_unrounded_copies
 
 _unfinished: dict[int, int] = {}  # seeds, by the id of their model
 
@@ -35,6 +36,7 @@ def recipe_jobs(targets: Sequence[Target]) -> list[Job]:
         raise RecipeError("\n".join(f"Tensor {listing(n)} {why}" for why, n in unknown.items()))
     jobs = [Job(t, _local_part(t, recipe), t.has_memory_for_shard) for t, recipe in deferred]
     _refuse_half_grown_draws([job for job in jobs if job.target.local])
+    warn_of_unrounded_copies([(t.info.name, recipe, t.spec.dtype) for t, recipe in deferred])
     if unwritten:
         warn(f"The model's code never wrote all of {listing(unwritten)}. The rest becomes zeros.")
     if alike := [t.info.name for t, _ in deferred if t.info._is_local_part and not t.local]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyperinit.platforms.torch import internals, layer_records, records, storages
+from hyperinit.platforms.torch import internals, layer_records, records, seeding, storages
 from hyperinit.platforms.torch.arrays import CPU, META
 from hyperinit.platforms.torch.functions import Functions
 from hyperinit.platforms.torch.host import HOST
@@ -120,8 +120,11 @@ def _patches() -> Iterator[None]:
         "register_parameter": _registering(module.register_parameter, "parameter"),
         "register_buffer": _registering(module.register_buffer, "buffer"),
     }
+    fork, seed = seeding.forking(torch.random.fork_rng), seeding.seeding(torch.cuda.manual_seed_all)
     with ExitStack() as stack:
-        stack.callback(_take_back, replacements.values(), imported)
+        stack.callback(_take_back, [*replacements.values(), fork, seed], imported)
+        stack.enter_context(patched(torch.random, "fork_rng", fork))
+        stack.enter_context(patched(torch.cuda, "manual_seed_all", seed))
         new = staticmethod(_deferring(nn.Parameter.__new__))
         stack.enter_context(patched(nn.Parameter, "__new__", new))
         for name, replacement in replacements.items():

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from hyperinit.platforms.torch import internals
+from hyperinit.platforms.torch.seeding import has_own_seed
 
 # These overwrite their first argument without looking at it.
 _OVERWRITING = {
@@ -95,7 +96,7 @@ class Call:
 
     @property
     def has_own_generator(self) -> bool:
-        return internals.is_own_generator(self["generator"])
+        return self.op.is_random and has_own_seed(self["generator"])
 
     def map(self, swap: Callable[[torch.Tensor], Any], **changes: Any) -> Call:
         """The call with other tensors, and with changes to the arguments that its schema has."""

@@ -16,6 +16,7 @@ from hyperinit.platforms.torch.arrays import CPU, META
 from hyperinit.platforms.torch.calls import swapped
 from hyperinit.platforms.torch.innermost import BLOCKS
 from hyperinit.platforms.torch.recording import TorchRecording
+from hyperinit.platforms.torch.seeding import warn_of_ignored_seed
 from hyperinit.recording.conditions import is_guard
 
 
@@ -215,6 +216,8 @@ def _record_initializer(recording: TorchRecording) -> bool | None:
             if own_generator and not recording.is_parameter(target):
                 return False  # Its draws then have that generator's values.
             if recording.deferrable(target):
+                if own_generator and recipe.random:
+                    warn_of_ignored_seed()
                 recording.write(target, recipe)
                 return True
     return None

@@ -19,7 +19,9 @@ from hyperinit.core.layout.boxes import Shape
 from hyperinit.platforms.torch import internals
 from hyperinit.platforms.torch.arrays import CPU, as_array
 from hyperinit.platforms.torch.replay import one_thread
+from hyperinit.platforms.torch.seeding import has_own_seed
 from hyperinit.plugins import Draw, Normal, Recipe, Replay, Sampler, TruncatedNormal, Uniform
+from hyperinit.recording.generators import undisturbed
 
 _WITH_FANS = {"kaiming_uniform_", "kaiming_normal_", "xavier_uniform_", "xavier_normal_"}
 _INIT = vars(torch.nn.init)
@@ -96,7 +98,7 @@ def running_recipe() -> tuple[torch.Tensor, Recipe, bool] | None:
     running = _running(WHOLE)
     if running is None:
         return None
-    return running.tensor, _recipe(running), internals.is_own_generator(running.generator)
+    return running.tensor, _recipe(running), has_own_seed(running.generator)
 
 
 def _recipe(running: _Running) -> Recipe:
@@ -107,12 +109,21 @@ def _recipe(running: _Running) -> Recipe:
         bounded = TruncatedNormal(*(float(arguments[key]) for key in ("mean", "std", "a", "b")))
         return Draw(shape, dtype, bounded)
 
-    def run(shape: Shape, seed: int = 0) -> Array:
-        # sparse_ uses the global generator whichever it is given.
-        with internals.unrecorded(), one_thread(), torch.random.fork_rng(devices=[]):
+    def run(shape: Shape, **changes: Any) -> Array:
+        with internals.unrecorded(), one_thread():
+            blank = torch.empty(shape, dtype=dtype, device=CPU)
+            return as_array(function(blank, **arguments | changes))
+
+    def on_global_generator(shape: Shape, seed: int) -> Array:
+        with internals.unrecorded(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return as_array(function(torch.empty(shape, dtype=dtype, device=CPU), **arguments))
+            return run(shape)
+
+    def sample(shape: Shape, seed: int) -> Array:
+        if name == "sparse":  # It uses the global generator whichever it is given.
+            return undisturbed(name, lambda: on_global_generator(shape, seed))
+        return run(shape, generator=torch.Generator().manual_seed(seed))
 
     if "generator" in arguments:
-        return Draw(shape, dtype, Sampler(name, run))
+        return Draw(shape, dtype, Sampler(name, sample))
     return Replay(shape, dtype, name, lambda: run(shape))

@@ -17,6 +17,7 @@ from hyperinit.platforms.torch.calls import Call, swapped
 from hyperinit.platforms.torch.innermost import BLOCKS
 from hyperinit.platforms.torch.recording import TorchRecording
 from hyperinit.platforms.torch.replay import replayed, results_of
+from hyperinit.platforms.torch.seeding import warn_of_ignored_seed
 from hyperinit.platforms.torch.shapes import infer
 from hyperinit.platforms.torch.writes import fills_or_copies, portable_recipe
 from hyperinit.plugins import Constant
@@ -126,6 +127,8 @@ class Recorder(internals.DispatchMode):
         lazy = call.written or (single is not None and (deferred or fills_or_copies(call)))
         if not (lazy or self._waits(call)) and all(map(_is_small, (*call.read, *results))):
             return False
+        if call.has_own_generator:
+            warn_of_ignored_seed()
         if single is not None:
             recipes = [single]
         else:
