@@ -1,6 +1,6 @@
 """Notices when a block's code seeds PyTorch's global generator.
 
-Code that does so inside ``fork_rng`` has borrowed it for certain values, as one of its own.
+A layer that does so inside ``fork_rng`` has borrowed it for certain values, as one of its own.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import torch
 from hyperinit.core.errors import warn
 from hyperinit.platforms.torch import internals
 from hyperinit.platforms.torch.innermost import BLOCKS
+from hyperinit.recording.conditions import builds_a_model
 from hyperinit.recording.generators import warn_of_seeding
 from hyperinit.recording.patching import Innermost
 
@@ -52,7 +53,9 @@ def forking(original: Callable[..., Any]) -> Callable[..., Any]:
     @contextmanager
     def fork_rng(*args: Any, **kwargs: Any) -> Iterator[None]:
         fork = _Fork(torch.initial_seed(), _in_a_seeded_fork())
-        with original(*args, **kwargs), _FORKS.enter(fork if BLOCKS.current else None):
+        # A script that forks around its model only wants to be repeatable, which it is.
+        is_a_layers = BLOCKS.current and builds_a_model(torch.nn.Module)
+        with original(*args, **kwargs), _FORKS.enter(fork if is_a_layers else None):
             yield
 
     return fork_rng

@@ -41,6 +41,16 @@ def test_a_draw_in_a_seeded_fork_has_that_seeds_values(table, before, seed):
     assert not torch.equal(first.noise, second.noise)
 
 
+def test_a_script_that_forks_around_its_model_keeps_our_weights():
+    def script():
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(7)
+            return nn.ParameterList([torch.randn(4)])
+
+    expected = materialize(deferred(lambda: nn.ParameterList([torch.randn(4)])), seed=0)
+    assert torch.equal(materialize(deferred(script), seed=0)[0], expected[0])
+
+
 def test_a_fork_without_a_seed_follows_ours():
     model = deferred(Projected, TABLES["randn"], lambda seed: None)
     assert model.table.is_meta
