@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import torch
 from keras import Layer, Variable, device, initializers
 from keras.src.backend.common.global_state import GLOBAL_STATE_TRACKER as thread_state
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from hyperinit import init_on_device
-from hyperinit.plugins import Blocks, patched
+from hyperinit.plugins import Blocks, UsageError, patched
 from hyperinit_keras.recipes import recipe_of
 
 CPU = torch.device("cpu")  # Keras is given this very object, so that its calls can be told apart.
@@ -19,6 +20,17 @@ class KerasTensorsStayReal(torch.overrides.TorchFunctionMode):
         by_keras = kwargs and kwargs.get("device") is CPU
         with init_on_device("cpu", backend="torch") if by_keras else nullcontext():
             return function(*args, **(kwargs or {}))
+
+
+class Deferred(torch.nn.Parameter):
+    """Keras computes with a meta tensor by putting ``empty_like`` of it in its place."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is torch.empty_like and not in_symbolic_scope():
+            raise UsageError("This weight is deferred. Materialize or load its model first.")
+        # Parameter's own would give slices and the like as plain tensors.
+        return torch.Tensor.__torch_function__.__func__(cls, function, types, args, kwargs)
 
 
 @contextmanager
@@ -35,6 +47,7 @@ def patches():
         if initializer is None:
             initializer = "glorot_uniform" if "float" in weight.dtype else "zeros"
         weight.recipe = recipe_of(initializers.get(initializer), weight.shape, weight.dtype)
+        weight.value.__class__ = Deferred
         return weight
 
     def post_build(layer):

@@ -51,6 +51,12 @@ class TestKeras(ConformanceSuite):
     def seed(self, seed):
         keras.utils.set_random_seed(seed)
 
+    def assign(self, tensor, values):
+        tensor.assign(values)
+
+    def multiply(self, tensor, factor):
+        return tensor * factor
+
 
 def built(layer, features):
     layer.build((None, features))

@@ -99,3 +99,23 @@ def test_an_assignment_to_a_deferred_weight_is_not_lost_silently(backend):
         model.layers[0].bias.assign([1.0, 2.0])
     with pytest.raises(hyperinit.HyperinitError, match=r"layers\.0\.bias.*assigned"):
         hyperinit.materialize(model, seed=0)
+
+
+@pytest.mark.parametrize("backend", [None, "keras"])
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda layer: layer(np.ones((1, 2))),
+        lambda layer: keras.ops.sum(layer.kernel[0]),
+        lambda layer: keras.ops.sum(layer.kernel.value.T),
+    ],
+    ids=["call", "slice", "view"],
+)
+def test_computing_with_a_deferred_weight_is_refused(backend, compute):
+    with hyperinit.init_empty_weights(backend=backend):
+        layer = keras.Sequential([keras.Input((2,)), layers.Dense(2)]).layers[0]
+        with pytest.raises(hyperinit.HyperinitError, match="deferred"):
+            compute(layer)
+    with pytest.raises(hyperinit.HyperinitError, match="deferred"):
+        compute(layer)
+    assert compute(hyperinit.materialize(layer, seed=0)).isfinite().all()
