@@ -33,6 +33,9 @@ plugins:
 
 markdown_extensions:
   - pymdownx.highlight
+  - pymdownx.snippets:
+      base_path: !relative $config_dir
+      check_paths: true
   - pymdownx.superfences
   - toc:
       permalink: true
@@ -51,7 +54,6 @@ nav:
       - training.md
       - checkpoints.md
       - sharding.md
-      - accelerate.md
       - troubleshooting.md
   - Reference:
       - api.md
@@ -59,7 +61,6 @@ nav:
       - cli.md
       - formats.md
       - stores.md
-      - summary.md
       - reproducibility.md
       - stream.md
   - Figures: [performance.md, fidelity.md]

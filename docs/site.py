@@ -56,7 +56,7 @@ def reference():
         "hyperinit.trainers": TRAINERS,
         "hyperinit.plugins": [name for name in hyperinit.plugins.__all__ if name != "hookimpl"],
     }
-    lines = ["# Docstrings"]
+    lines = ["# API reference"]
     for module, names in sections.items():
         lines += [f"## `{module}`", *(f"::: {module}.{name}" for name in names)]
     return "\n\n".join(lines)

@@ -67,13 +67,16 @@ def run(script, folder):
         [sys.executable, script], cwd=folder, capture_output=True, text=True, timeout=600
     )
     assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 @pytest.mark.parametrize("page", [case(page, script_of(page)) for page in PAGES if script_of(page)])
 def test_the_code_on_a_page_runs(page, tmp_path):
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(script_of(page), encoding="utf-8")
-    run(script, tmp_path)
+    printed = run(script, tmp_path)
+    for _, shown in blocks(page, "text"):
+        assert shown in printed
 
 
 @pytest.mark.parametrize("path", [case(path, path.read_text("utf-8")) for path in EXAMPLES])
@@ -88,12 +91,13 @@ def test_an_example_that_is_not_run_here_still_has_its_test(example, test):
     assert f"\ndef {name}(" in (ROOT / "tests" / file).read_text(encoding="utf-8")
 
 
-def test_the_guide_to_training_shows_its_example_as_it_is():
-    guide = (ROOT / "docs" / "training.md").read_text(encoding="utf-8")
-    example = (ROOT / "examples" / "lifecycle.py").read_text(encoding="utf-8")
-    shown = re.findall(r"(?s)```py\n(.*?)```", guide.partition("\n## Trainers")[0])
-    assert len(shown) >= 3
-    assert [code for code in shown if code not in example] == []
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_an_included_file_is_linked_just_before(page):
+    """Only the site shows its code."""
+    text = page.read_text(encoding="utf-8")
+    for included in re.finditer(r'(?m)^--8<-- "([^":]+)', text):
+        links = re.findall(r"\]\(\.\./(examples/\S+)\)", text[: included.start()])
+        assert links[-1] == included[1]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -27,12 +27,10 @@ def test_the_toy_fills_and_loads_a_shard(tmp_path):
     assert printed.strip() in PAGE
 
 
-def test_each_piece_of_code_is_from_the_file_that_is_linked_before_it():
-    pieces = list(re.finditer(r"(?ms)^```(?:py|toml)\n(.*?)^```", PAGE))
+def test_all_of_the_pages_code_is_included_from_files():
+    pieces = re.findall(r"(?ms)^```(?:py|python|toml)\n(.*?)^```", PAGE)
     assert len(pieces) >= 6
-    for piece in pieces:
-        link = re.findall(r"\]\(\.\./(\S+\.(?:py|toml))\)", PAGE[: piece.start()])[-1]
-        assert piece[1] in (ROOT / link).read_text(encoding="utf-8"), link
+    assert [code for code in pieces if not re.fullmatch(r'--8<-- "examples/\S+"\n', code)] == []
 
 
 def test_the_page_names_the_whole_interface_and_every_role():

@@ -89,6 +89,7 @@ def patches():
 blocks = plugins.Blocks(patches)
 
 
+# --8<-- [start:origins]
 @contextmanager
 def block_on(device, include_buffers):
     block = SimpleNamespace(buffers=include_buffers, modules=[], trace=trace_state())
@@ -99,6 +100,7 @@ def block_on(device, include_buffers):
         origins = plugins.trace_origins((name, v, v.recipe) for name, v in held.items())
         for name, variable in held.items():
             variable.set_raw_value(replace(variable.get_raw_value(), origin=origins[name]))
+    # --8<-- [end:origins]
 
 
 def annotated(variable):
