@@ -4,6 +4,7 @@ use_directory_urls: false
 strict: true
 hooks: [docs/site.py]
 exclude_docs: site.py
+extra_css: [site.css]
 
 theme:
   name: material
@@ -18,7 +19,8 @@ theme:
       toggle: { icon: material/weather-sunny, name: Light }
 
 plugins:
-  - search
+  - search:
+      separator: '[\s\-.,=()"]+'  # so that "share" finds share=True
   - mkdocstrings:
       handlers:
         python:
@@ -26,7 +28,9 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3
+            merge_init_into_class: true
             separate_signature: true
+            show_bases: false
             show_root_heading: true
             show_root_full_path: false
             show_source: false
@@ -46,7 +50,7 @@ validation:
   omitted_files: warn
 
 nav:
-  - index.md
+  - Start: index.md
   - concepts.md
   - Frameworks: [torch.md, paddle.md, mindspore.md, versions.md]
   - Guides:

@@ -11,12 +11,21 @@ import hyperinit.plugins
 ROOT = Path(__file__).parent.parent
 TOP_PAGES = {"README.md": "index.md", **{n: n for n in ("CHANGELOG.md", "CONTRIBUTING.md")}}
 OUTSIDE = re.compile(r"\]\((?:\.\./)?((?:examples/|LICENSE)[^)]*)\)")
-TRAINERS = [
-    "accelerate.Accelerator",
-    "transformers.Trainer",
-    "lightning.Fabric",
-    "lightning.Materialize",
-]
+FIRST = ["init_empty_weights", "materialize", "load", "verify", "summary"]
+NOT_IMPORTED = {  # Each needs a package that the site does not.
+    "hyperinit.trainers.accelerate": ["Accelerator"],
+    "hyperinit.trainers.transformers": ["Trainer"],
+    "hyperinit.trainers.lightning": ["Fabric", "Materialize"],
+    "hyperinit.platforms.mindspore": ["init_parameters"],
+    "hyperinit.platforms.paddle": ["DistributedInputSpec"],
+    "hyperinit.testing": ["ConformanceSuite"],
+}
+OPTIONS = {
+    # Only hyperinit makes these, so their constructors are private.
+    **dict.fromkeys(["LoadReport", "Origin", "StoredTensor"], "merge_init_into_class: false"),
+    "ConformanceSuite": "inherited_members: true, filters: ['!^_', '!^test_']",
+}
+NOT_SEARCHED = "---\nsearch: {exclude: true}\n---"
 
 
 def on_files(files, config):
@@ -47,16 +56,21 @@ def listing(path):
         f"`{file.relative_to(ROOT)}`\n\n````{file.suffix[1:]}\n{file.read_text('utf-8')}\n````"
         for file in shown
     )
-    return "\n\n".join([f"# {path}", *parts])
+    return "\n\n".join([NOT_SEARCHED, f"# {path}", *parts])
 
 
 def reference():
     sections = {
-        "hyperinit": [name for name in hyperinit.__all__ if name != "hookimpl"],
-        "hyperinit.trainers": TRAINERS,
-        "hyperinit.plugins": [name for name in hyperinit.plugins.__all__ if name != "hookimpl"],
+        "hyperinit": dict.fromkeys([*FIRST, *sorted(hyperinit.__all__, key=str.swapcase)]),
+        **NOT_IMPORTED,
+        "hyperinit.plugins": hyperinit.plugins.__all__,
     }
     lines = ["# API reference"]
     for module, names in sections.items():
-        lines += [f"## `{module}`", *(f"::: {module}.{name}" for name in names)]
+        lines.append(f"## `{module}`")
+        lines += [
+            f"::: {module}.{name}\n    options: {{{OPTIONS.get(name, '')}}}"
+            for name in names
+            if name != "hookimpl"  # It is pluggy's.
+        ]
     return "\n\n".join(lines)
