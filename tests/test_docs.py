@@ -95,7 +95,7 @@ def test_an_example_that_is_not_run_here_still_has_its_test(example, test):
 def test_an_included_file_is_linked_just_before(page):
     """Only the site shows its code."""
     text = page.read_text(encoding="utf-8")
-    for included in re.finditer(r'(?m)^--8<-- "([^":]+)', text):
+    for included in re.finditer(r"(?m)^--8<--\n(examples/[^\s:]+)", text):
         links = re.findall(r"\]\(\.\./(examples/\S+)\)", text[: included.start()])
         assert links[-1] == included[1]
 

@@ -30,7 +30,7 @@ def test_the_toy_fills_and_loads_a_shard(tmp_path):
 def test_all_of_the_pages_code_is_included_from_files():
     pieces = re.findall(r"(?ms)^```(?:py|python|toml)\n(.*?)^```", PAGE)
     assert len(pieces) >= 6
-    assert [code for code in pieces if not re.fullmatch(r'--8<-- "examples/\S+"\n', code)] == []
+    assert [code for code in pieces if not re.fullmatch(r"--8<--\n\S+\n--8<--\n", code)] == []
 
 
 def test_the_page_names_the_whole_interface_and_every_role():
