@@ -10,6 +10,7 @@ import hyperinit
 from benchmarks.llamas import LARGE, SMALL
 from benchmarks.measure import clock, note
 from hyperinit import Mesh, Shard, ShardPlan
+from hyperinit.core.random import kernel
 
 TINY = {**SMALL, "vocab_size": 8, "hidden_size": 24, "intermediate_size": 8, "num_hidden_layers": 1}
 
@@ -34,7 +35,8 @@ def warm_up():
         llama(TINY).to_empty(device="cpu")
 
 
-def ours(dtype):
+def ours(dtype, variant=None):
+    kernel.variant = variant or kernel.variant
     warm_up()
     with clock():
         model = hyperinit.materialize(deferred(llama, SMALL), seed=0, dtype=dtype)
@@ -91,6 +93,27 @@ def small_tensors(count):
     warm_up()
     with clock():
         model = hyperinit.materialize(deferred(linears, count, 8), seed=0)
+    note_held(model)
+
+
+def small_layers(library):
+    def build(count):
+        return nn.Sequential(*(nn.Linear(16, 16) for _ in range(count)))
+
+    def by_hyperinit(count):
+        return hyperinit.materialize(deferred(build, count), seed=0)
+
+    def by_pytorch(count):
+        with torch.device("meta"):
+            model = build(count)
+        for layer in model.to_empty(device="cpu"):
+            layer.reset_parameters()
+        return model
+
+    run = by_hyperinit if library == "hyperinit" else by_pytorch
+    run(2)
+    with clock():
+        model = run(10_000)
     note_held(model)
 
 

@@ -30,8 +30,8 @@ def write_once(itemsize):
 
 
 def prepare_cache(cache):
-    """Read every file of the checkpoints once, or drop them from the page cache."""
-    for path in filter(os.path.isfile, scratch().rglob("*")):
+    """Read every file of the Llama's checkpoints once, or drop them from the page cache."""
+    for path in filter(os.path.isfile, scratch().glob("llama*/*")):
         with path.open("rb", buffering=0) as file:
             if cache == "cold":
                 os.fsync(file.fileno())

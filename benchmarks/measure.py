@@ -4,6 +4,7 @@ import gc
 import importlib
 import json
 import mmap
+import os
 import re
 import subprocess
 import sys
@@ -26,11 +27,15 @@ class Contender:
     label: str
     function: str
     arguments: tuple = ()
+    environment: tuple = ()  # pairs of a variable and its value
 
     def run(self, folder, recycled=False):
         command = [sys.executable, "-m", __name__, self.function, json.dumps(self.arguments)]
         done = subprocess.run(
-            [*command, folder, "recycled" if recycled else "idle"], capture_output=True, text=True
+            [*command, folder, "recycled" if recycled else "idle"],
+            env={**os.environ, **dict(self.environment)},
+            capture_output=True,
+            text=True,
         )
         if done.returncode:
             raise RuntimeError(f"{self.label} failed:\n{done.stderr}")

@@ -37,6 +37,8 @@ jobs:
           - { backend: none, python: "3.14" }
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # A test runs the plugin of an earlier release.
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

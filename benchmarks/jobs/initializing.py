@@ -3,6 +3,7 @@
 from benchmarks.measure import MIB, Contender
 from benchmarks.targets import Job, Target, on_recycled_memory, overhead, pair, speed, time
 
+AVX2 = (("ATEN_CPU_CAPABILITY", "avx2"),)
 IMPORTS = {
     "hyperinit": "import hyperinit",
     "every public name": "from hyperinit import *",
@@ -61,6 +62,11 @@ JOBS = {
         "Defer Llama 70B", pair("initializing.defer_70b", LIBRARIES), (speed("accelerate", 1),)
     ),
     "first": Job("The first block in a process", pair("frameworks.first_block", LIBRARIES)),
+    "layers": Job(
+        "Initialise 10,000 Linear(16, 16)",
+        pair("initializing.small_layers", {"hyperinit": "hyperinit", "PyTorch": "torch"}),
+        (time("PyTorch", 1.5),),
+    ),
     "tensors": Job(
         "Initialise small tensors",
         pair("initializing.small_tensors", {"10,000": 10_000, "100,000": 100_000}),
@@ -79,6 +85,15 @@ JOBS = {
 }
 JOBS |= {
     "float32-recycled": on_recycled_memory(
-        JOBS["float32"], ["hyperinit", "PyTorch"], (speed("PyTorch", 5),)
+        JOBS["float32"], ["hyperinit", "PyTorch"], (speed("PyTorch", 10),)
+    ),
+    "avx2": Job(
+        "Initialise, bfloat16, AVX2 alone, recycled memory",
+        [
+            Contender("hyperinit", "initializing.ours", ("bfloat16", "avx2"), AVX2),
+            Contender("PyTorch", "initializing.pytorch", ("bfloat16",), AVX2),
+        ],
+        (speed("PyTorch", 4),),
+        recycled=True,
     ),
 }

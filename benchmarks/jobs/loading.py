@@ -65,7 +65,7 @@ JOBS = {
         (
             time("a plain threaded read", 1.25),
             overhead(),
-            speed("transformers", 1, "hyperinit, mmap=True"),
+            speed("transformers", 1.2, "hyperinit, mmap=True"),
             time("hyperinit", 1 / 6, "1 of 8 by rows"),
             time("hyperinit", 1 / 4, "1 of 8 by columns"),
             Target(
@@ -98,7 +98,7 @@ JOBS = {
 }
 JOBS |= {
     "load-recycled": on_recycled_memory(
-        JOBS["load"], ["hyperinit", "a plain threaded read"], (time("a plain threaded read", 1.25),)
+        JOBS["load"], ["hyperinit", "a plain threaded read"], (time("a plain threaded read", 1.2),)
     ),
     "cast-recycled": on_recycled_memory(
         JOBS["cast"], ["hyperinit", "transformers"], (speed("transformers", 1),)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import logging
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ContextDecorator, ExitStack
 from typing import Any, TypeVar
@@ -13,6 +15,7 @@ from hyperinit.plugins.library_patches import library_patches
 from hyperinit.plugins.registry import KnownBackend
 from hyperinit.recording import nesting
 
+_log = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -25,6 +28,7 @@ class _Block(AbstractContextManager[None], ContextDecorator):
         adapters = [known.adapter() for known in chosen]
 
         def open_contexts(stack: ExitStack) -> None:
+            stack.callback(_log_time, name, time.perf_counter())
             if name == "meta" and choice.is_implicit(self._device, self._backend):
                 stack.callback(_warn_if_imported, choice.not_imported())
             if name == "meta":
@@ -49,6 +53,10 @@ class _Block(AbstractContextManager[None], ContextDecorator):
                 "would defer nothing. Use `with` inside it, around the code that builds the model."
             )
         return super().__call__(function)
+
+
+def _log_time(device: str, started: float) -> None:
+    _log.debug("A block on %s took %.3f s.", device, time.perf_counter() - started)
 
 
 def _warn_if_imported(backends: list[KnownBackend]) -> None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable
 
 _KINDS = {"cuda": "gpu", "ascend": "npu"}
 
 
+@functools.cache
 def neutral_device(spelling: str) -> str:
     match = re.fullmatch(r"(\w+)(?::(\d+))?", spelling.strip().lower())
     if match is None:

@@ -71,15 +71,19 @@ class Recording:
 
     def settle(self, storage: Storage) -> None:
         """Make a deferred storage real, unless it must wait for the fill."""
-        if storage.recipe is not None:
-            self.other_generators.warn_if_used_for(storage.recipe)
-            alive = {id(each): each for ref in storage.tensors if (each := ref()) is not None}
-            tensors = [each for each in alive.values() if self.host.storage_of(each) is storage]
-            storage.tensors = list(map(weakref.ref, tensors))
-            if storage.waits:
-                self.host.keep_deferred(storage, tensors)
-            elif tensors:
-                self.host.make_real(storage, tensors)
+        if storage.recipe is None:
+            return
+        self.other_generators.warn_if_used_for(storage.recipe)
+        alive = {}
+        for ref in storage.tensors:
+            if (tensor := ref()) is not None and self.host.storage_of(tensor) is storage:
+                alive[id(tensor)] = tensor
+        tensors = list(alive.values())
+        storage.tensors = list(map(weakref.ref, tensors))
+        if storage.waits:
+            self.host.keep_deferred(storage, tensors)
+        elif tensors:
+            self.host.make_real(storage, tensors)
 
     def settle_all(self) -> None:
         """Make real what need not wait, and give each draw its owner.

@@ -57,8 +57,9 @@ class OtherGenerators:
 
     def warn_if_used_for(self, recipe: Recipe) -> None:
         """A lone number, as in ``fill_(random.random())``, shows only by its many digits."""
-        if any(isinstance(step, Constant) and not _is_round(step.value) for step in walk(recipe)):
-            self.warn_if_used()
+        for step in walk(recipe) if recipe.inputs else [recipe]:
+            if type(step) is Constant and not _is_round(step.value):
+                self.warn_if_used()
 
 
 def _is_round(value: Array) -> bool:

@@ -26,19 +26,19 @@ class Host(ABC):
     settles_inner_blocks = False  # A block inside another has a recording of its own.
 
     @abstractmethod
-    def children(self, layer: Any) -> Mapping[str, Any]:
+    def children(self, layer: Any, /) -> Mapping[str, Any]:
         """A layer's own sublayers, without those that are ``None``."""
 
-    def is_wrapped(self, layer: Any, child: str) -> bool:
+    def is_wrapped(self, layer: Any, child: str, /) -> bool:
         """Whether the layer is a wrapper, and this child's name is no part of a tensor's."""
         return False
 
     @abstractmethod
-    def registered(self, layer: Any) -> Iterable[tuple[str, Any, Kind]]:
+    def registered(self, layer: Any, /) -> Iterable[tuple[str, Any, Kind]]:
         """A layer's own parameters and buffers, each with its name and kind."""
 
     @abstractmethod
-    def attributes(self, layer: Any) -> Iterable[tuple[str, Any]]:
+    def attributes(self, layer: Any, /) -> Iterable[tuple[str, Any]]:
         """Whatever else the model's code has set on a layer."""
 
     @abstractmethod

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from hyperinit.recording.host import Host, Kind
+
+_Attributes: TypeAlias = list[tuple[str, Any]]
 
 _SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 _CODE = (type, ModuleType, FunctionType, MethodType)
@@ -41,22 +43,29 @@ class Member(NamedTuple):
         return self.place.prefix + self.leaf
 
 
-def places(host: Host, start: Place, above: tuple[int, ...] = ()) -> Iterator[Place]:
+def places(host: Host, start: Place) -> list[Place]:
     """A layer and those registered in it. A shared one appears under each of its names."""
+    found: list[Place] = []
+    _add_places(host, start, (), found)
+    return found
+
+
+def _add_places(host: Host, start: Place, above: tuple[int, ...], found: list[Place]) -> None:
     layer, prefix, raw = start
-    above = (*above, id(layer))
     later = []
-    for name, child in host.children(layer).items():
+    if children := host.children(layer):
+        above = (*above, id(layer))
+    for name, child in children.items():
         if id(child) not in above:
             wrapped = host.is_wrapped(layer, name)
             place = Place(child, prefix if wrapped else f"{prefix}{name}.", f"{raw}{name}.")
             if wrapped and host.wrapped_first:
-                yield from places(host, place, above)
+                _add_places(host, place, above, found)
             else:
                 later.append(place)
-    yield start
+    found.append(start)
     for place in later:
-        yield from places(host, place, above)
+        _add_places(host, place, above, found)
 
 
 def walk(host: Host, model: Any) -> tuple[list[Place], list[Member]]:
@@ -65,26 +74,30 @@ def walk(host: Host, model: Any) -> tuple[list[Place], list[Member]]:
     Registered tensors come first, under each of their names. Then come the deferred ones that
     are merely held: by attributes, containers, helper objects, or layers that lie in containers.
     """
-    layers = list(places(host, Place(model)))
+    layers = places(host, Place(model))
     members: list[Member] = []
+    waiting: deque[tuple[Place, _Attributes]] = deque()
     for place in layers:
-        members += own_members(host, place)
+        own = [Member(place, *each) for each in host.registered(place.layer)]
+        if attributes := _attributes(host, place.layer):
+            waiting.append((place, attributes))
+            own += _early_members(host, place, attributes, own) if host.attributes_first else ()
+        members += own
     seen = {id(member.tensor) for member in members} | {id(place.layer) for place in layers}
-    waiting = deque(layers)
     while waiting:
-        place = waiting.popleft()
-        for leaf, value in _held(host, place.layer, seen):
+        place, attributes = waiting.popleft()
+        for leaf, value in _held(host, attributes, seen):
             if isinstance(value, host.tensor_type):
                 members.append(Member(place, leaf, value, "attribute", False))
                 continue
             start = Place(value, f"{place.prefix}{leaf}.", f"{place.raw_prefix}{leaf}.")
-            inner = list(places(host, start))
+            inner = places(host, start)
             if any(each.layer is model for each in inner):  # It only points back to a parent.
                 continue
             for each in inner:
                 if id(each.layer) not in seen or each.layer is value:
                     layers.append(each)
-                    waiting.append(each)
+                    waiting.append((each, _attributes(host, each.layer)))
                 seen.add(id(each.layer))
                 for name, tensor, kind in host.registered(each.layer):
                     if id(tensor) not in seen and host.is_deferred(tensor):
@@ -93,16 +106,21 @@ def walk(host: Host, model: Any) -> tuple[list[Place], list[Member]]:
     return layers, members
 
 
-def own_members(host: Host, place: Place) -> list[Member]:
-    """What a layer contributes before its children do."""
-    found = [Member(place, *each) for each in host.registered(place.layer)]
-    if host.attributes_first:
-        seen = {id(member.tensor) for member in found}
-        for name, value in host.attributes(place.layer):
-            for leaf, tensor in _near(host, name, value, _EARLY_DEPTH):
-                if id(tensor) not in seen:
-                    seen.add(id(tensor))
-                    found.append(Member(place, leaf, tensor, "attribute", False))
+def _attributes(host: Host, layer: Any) -> _Attributes:
+    """Those that can hold a tensor."""
+    return [each for each in host.attributes(layer) if type(each[1]) not in _SCALARS]
+
+
+def _early_members(
+    host: Host, place: Place, attributes: _Attributes, registered: list[Member]
+) -> list[Member]:
+    """The attributes that a layer contributes before its children do."""
+    found, seen = [], {id(member.tensor) for member in registered}
+    for name, value in attributes:
+        for leaf, tensor in _near(host, name, value, _EARLY_DEPTH):
+            if id(tensor) not in seen:
+                seen.add(id(tensor))
+                found.append(Member(place, leaf, tensor, "attribute", False))
     return found
 
 
@@ -114,10 +132,9 @@ def _near(host: Host, name: str, value: Any, depth: int) -> Iterator[tuple[str, 
         yield name, value
 
 
-def _held(host: Host, layer: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _held(host: Host, attributes: _Attributes, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """The layers and deferred tensors that a layer holds without registering them."""
-    stack = [(n, value, 0) for n, value in host.attributes(layer) if type(value) not in _SCALARS]
-    stack.reverse()
+    stack = [(name, value, 0) for name, value in reversed(attributes)]
     while stack:
         name, value, objects = stack.pop()
         if id(value) in seen:

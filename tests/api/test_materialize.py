@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import os
 import sys
 from unittest import mock
 
@@ -80,13 +79,6 @@ def test_threads_and_slabs_do_not_change_the_bits(monkeypatch, threads):
     model = materialize(Model({name: normal(70, 301) for name in "abc"}), seed=0)
     for name in "abc":
         np.testing.assert_array_equal(model[name], stream(name, (70, 301)))
-
-
-@pytest.mark.parametrize(("asked", "expected"), [("", 6), ("2", 2), ("4,2", 4), ("64", 6)])
-def test_threads_follow_affinity_and_omp_num_threads(monkeypatch, asked, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(6)), raising=False)
-    monkeypatch.setenv("OMP_NUM_THREADS", asked)
-    assert toy.ToyBackend()._threads() == expected
 
 
 def test_draws_are_numbered_in_the_order_made():

@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.errors import BackendError
-from hyperinit.core.filling.memory import host_array, thread_count
+from hyperinit.core.filling.memory import host_array
+from hyperinit.core.filling.threads import thread_count
 from hyperinit.core.layout.boxes import Box, Shape
 from hyperinit.core.layout.specs import TensorSpec
 from hyperinit.core.origins import Origin
@@ -225,4 +226,4 @@ class Backend(ABC):
         raise BackendError(f"{type(self).__name__} cannot broadcast. Call without share=True.")
 
     def _threads(self) -> int:
-        return thread_count(os.environ)
+        return thread_count()

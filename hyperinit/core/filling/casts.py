@@ -20,12 +20,15 @@ class Casts:
         self._rules = {pattern: _float_type(each) for pattern, each in rules.items()}
         self._patterns = Patterns(self._rules)
         self._idle = dict.fromkeys(pattern for pattern in self._rules if pattern != "*")
+        self._has_patterns = bool(self._idle)
 
     def dtype_of(self, infos: Sequence[TensorInfo]) -> DType:
         """For one tensor, under all its names."""
         own = infos[0].spec.dtype
         if infos[0].kind != "parameter" or not is_floating(own):
             return own
+        if not self._has_patterns:
+            return own if (asked := self._rules.get("*")) is None else asked
         matching = self._patterns.matching([info.name for info in infos])
         for pattern in matching:
             self._idle.pop(pattern, None)

@@ -15,7 +15,7 @@ from hyperinit.core.filling.targets import Target
 from hyperinit.core.random.stream import Key
 from hyperinit.core.recipes.base import Recipe, reaching
 from hyperinit.core.recipes.joining import cut
-from hyperinit.core.recipes.kinds import Unwritten, Values, draws_in, unknown_in
+from hyperinit.core.recipes.kinds import Draw, Unwritten, Values, draws_in, unknown_in
 from hyperinit.core.recipes.localize import localize, unknown_global_form
 from hyperinit.core.recipes.rounding import warn_of_unrounded_copies
 
@@ -28,6 +28,8 @@ def recipe_jobs(targets: Sequence[Target]) -> list[Job]:
     unknown: dict[str, list[str]] = {}
     unwritten = []
     for target, recipe in deferred:
+        if isinstance(recipe, Draw):
+            continue
         if cause := unknown_in(recipe):
             unknown.setdefault(cause.reason, []).append(target.info.name)
         elif 0 not in recipe.shape and any(isinstance(s, Unwritten) for s in reaching(recipe)):
@@ -127,4 +129,4 @@ def _local_part(target: Target, recipe: Recipe) -> Recipe:
         )
     if target.local:
         return localize(recipe, target.spec, target.rank)
-    return cut(recipe, target.spans)
+    return cut(recipe, target.spans) if target.spec.mesh else recipe

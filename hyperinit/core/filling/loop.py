@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from hyperinit.core.dtypes import FLOAT32, Array, DType, is_floating
@@ -41,13 +40,9 @@ class Job:
     done: bool = False
     overflowed: bool = False
 
-    @property
-    def dtype(self) -> DType:
-        return self.target.final_dtype
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.recipe.shape) * self.dtype.itemsize
+    def __post_init__(self) -> None:
+        self.dtype: DType = self.target.final_dtype
+        self.nbytes: int = math.prod(self.recipe.shape) * self.dtype.itemsize
 
 
 class Slab(NamedTuple):
@@ -61,11 +56,10 @@ class Slab(NamedTuple):
         return Slab(self.recipe, boxes.compose(self.box, inner), boxes.compose(self.place, inner))
 
 
-@dataclass
-class _Started:
+class _Started(NamedTuple):
     job: Job
     memory: Array | DeviceBuffer
-    slabs: list[Future[int]] = field(default_factory=list)
+    slabs: list[Future[int]]
 
 
 def fill(
@@ -99,20 +93,25 @@ def fill(
             limit = _STAGED_BYTES - job.nbytes if job.in_place else _AHEAD_BYTES
             while running and ahead > limit:
                 complete_oldest()
-            started = _Started(job, allocate(backend, job))
+            memory, context = allocate(backend, job), Context(keys, reads=reads)
             small = job.nbytes < _INLINE_BYTES and not io_threads
             # A framework replays on the caller's thread, and one tensor at a time.
             inline = small or threads == 1 or not is_portable(job.recipe)
-            for task in _tasks(job, started.memory, Context(keys, reads=reads)):
-                if inline:
-                    advance(task())
-                else:
-                    started.slabs.append(pool.submit(task))
-            if started.slabs:
-                running.append(started)
+            slabs = []
+            for part in _parts_of(job):
+                if isinstance(memory, DeviceBuffer) and _draw_on(memory, *part, context):
+                    advance(boxes.volume(part.box) * job.dtype.itemsize)
+                    continue
+                for slab in _cut(job, part):
+                    if inline:
+                        advance(fill_slab(job, memory, slab, context))
+                    else:
+                        slabs.append(pool.submit(fill_slab, job, memory, slab, context))
+            if slabs:
+                running.append(_Started(job, memory, slabs))
                 ahead += job.nbytes
             else:
-                install(backend, job, started.memory)
+                install(backend, job, memory)
         while running:
             complete_oldest()
     finally:
@@ -129,7 +128,8 @@ def install(backend: Backend, job: Job, memory: Array | DeviceBuffer) -> None:
         backend.write(target.info.tensor, memory)
     else:
         backend.install(target.info, memory, target.device)
-    remember_layout(backend, target)
+    if target.planned:
+        remember_layout(backend, target)
     job.done = True
 
 
@@ -146,28 +146,26 @@ def allocate(backend: Backend, job: Job) -> Array | DeviceBuffer:
             error.args = (f"{wanted} {error}",)
             raise
         raise MemoryError(f"{wanted} {error}") from error
-    if not isinstance(memory, DeviceBuffer) and memory.nbytes >= HUGE_PAGE // 4:
+    if job.nbytes >= HUGE_PAGE // 4 and not isinstance(memory, DeviceBuffer):
         kernel.advise_huge_pages(memory)
     return memory
 
 
-def _tasks(job: Job, memory: Array | DeviceBuffer, context: Context) -> Iterator[Callable[[], int]]:
-    """Calls that each fill one slab, and return its bytes."""
-    everything = boxes.whole(job.recipe.shape)
-    for part in _parts(job.recipe, everything, everything, job.dtype):
-        if isinstance(memory, DeviceBuffer) and _draw_on(memory, *part, context):
-            yield partial(int, boxes.volume(part.box) * job.dtype.itemsize)
-        else:
-            yield from (partial(fill_slab, job, memory, slab, context) for slab in _cut(job, part))
-
-
 def slabs_of(job: Job) -> Iterator[Slab]:
-    everything = boxes.whole(job.recipe.shape)
-    for part in _parts(job.recipe, everything, everything, job.dtype):
+    for part in _parts_of(job):
         yield from _cut(job, part)
 
 
-def _cut(job: Job, part: Slab) -> Iterator[Slab]:
+def _parts_of(job: Job) -> Iterable[Slab]:
+    everything = boxes.whole(job.recipe.shape)
+    if job.nbytes and isinstance(job.recipe, Draw):
+        return [Slab(job.recipe, everything, everything)]
+    return _parts(job.recipe, everything, everything, job.dtype)
+
+
+def _cut(job: Job, part: Slab) -> Iterable[Slab]:
+    if job.nbytes <= _SLAB_BYTES:
+        return [part]
     limit = _SLAB_BYTES // job.dtype.itemsize
     return map(part.part, boxes.slabs(boxes.shape_of(part.box), limit, part.recipe.order))
 
@@ -184,11 +182,12 @@ def fill_slab(job: Job, memory: Array | DeviceBuffer, slab: Slab, context: Conte
         if not job.overflowed and overflowed(recipe, box, out, context):
             job.overflowed = True
 
+    size = boxes.volume(box) * job.dtype.itemsize
     if isinstance(memory, DeviceBuffer):
         memory.fill(place, produce)
     else:
-        produce(memory[boxes.index_of(place)])
-    return boxes.volume(box) * job.dtype.itemsize
+        produce(memory if size == job.nbytes else memory[boxes.index_of(place)])
+    return size
 
 
 def _parts(recipe: Recipe, box: Box, place: Box, dtype: DType) -> Iterator[Slab]:

@@ -21,7 +21,7 @@ _BEYOND_ANY_DRAW = 1e30
 
 def overflowed(recipe: Recipe, box: Box, filled: Array, context: Context) -> bool:
     """Whether a box lost a finite value as it was filled. Only a suspect box is computed again."""
-    if not is_floating(filled.dtype):
+    if recipe.dtype == filled.dtype or not is_floating(filled.dtype):
         return False
     largest = _largest(recipe.dtype)
     if isinstance(recipe, Draw):
@@ -44,6 +44,8 @@ def _is_finite(values: Array) -> bool:
         return bool(np.isfinite(values).all())
     # NumPy has no vector code for these floats. As integers, infinity and NaN are the largest.
     infinity = int(np.array(np.inf, values.dtype).view(np.uint16))
+    if int(np.bitwise_or.reduce(values.view(np.uint16), None)) & infinity != infinity:
+        return True  # One pass settles it for weights below 2, whose top exponent bit is clear.
     positive, negative = int(values.view(np.int16).max()), int(values.view(np.uint16).max())
     return positive < infinity and negative < infinity | 0x8000
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -44,22 +44,14 @@ class Target:
     planned: bool  # The layout is a plan's, so the tensor will not know it by itself.
     local_ranks: Sequence[int] = ()  # all whose shards this process holds, if it has several
 
-    @property
-    def info(self) -> TensorInfo:
-        return self.infos[0]
-
-    @property
-    def name(self) -> str:
-        return self.names[0]
+    def __post_init__(self) -> None:
+        self.info, self.name = self.infos[0], self.names[0]
+        self.deferred = self.info.recipe is not None
 
     @property
     def own_names(self) -> list[str]:
         """As the model has them, before renaming."""
         return [info.name for info in self.infos]
-
-    @property
-    def deferred(self) -> bool:
-        return self.info.recipe is not None
 
     @property
     def has_values(self) -> bool:
@@ -160,10 +152,10 @@ def find_targets(
                     planned = spec != info.spec
                 _check_same_layout(info, rules[0], held_spans(asked, rank or 0), spec, own_rank)
         if (final := casts.dtype_of(infos)) != spec.dtype:
-            spec = replace(spec, dtype=final)
+            spec = spec._as(final)
         names = [renamed(each.name, rename) for each in infos]
         place = info._only_on or device or neutral_device(info._home or default_device)
-        if several := local_ranks_in(backend, info.spec):
+        if several := local_ranks_in(backend, info.spec) if info.spec.mesh else ():
             own_rank = several[0]
             if planned or info.local:
                 raise UsageError(
@@ -260,9 +252,9 @@ def _check_same_layout(
 
 
 def remember_layout(backend: Backend, target: Target) -> None:
-    """Note a plan's layout for the tensor, in built-in types so that it pickles on its own."""
+    """Note the layout of a planned tensor, in built-in types so that it pickles on its own."""
     spec = target.spec
-    if target.planned and spec.mesh and spec.placements and max(spec.dims_mapping, default=-1) >= 0:
+    if spec.mesh and spec.placements and max(spec.dims_mapping, default=-1) >= 0:
         ranks = spec.mesh.ranks if isinstance(spec.mesh.ranks, tuple) else None
         shards = [(p.dim, p.segments) if isinstance(p, Shard) else None for p in spec.placements]
         note = (spec.shape, spec.mesh.names, spec.mesh.shape, ranks, tuple(shards), target.rank)

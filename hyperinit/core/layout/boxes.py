@@ -99,8 +99,12 @@ def slabs(shape: Shape, limit: int, order: Sequence[int] | None = None) -> Itera
 
 def positions(shape: Shape, box: Box) -> tuple[int, Shape]:
     """The row-major position of a box's first element, and the strides to its others."""
-    pairs = list(zip(box, row_major_strides(shape), strict=True))
-    return sum(span.start * n for span, n in pairs), tuple(span.step * n for span, n in pairs)
+    first, stride, strides = 0, 1, []
+    for size, span in zip(shape[::-1], box[::-1], strict=True):
+        first += span.start * stride
+        strides.append(span.step * stride)
+        stride *= size
+    return first, tuple(strides[::-1])
 
 
 def halves(shape: Shape, dim: int | None = None) -> tuple[Box, Box]:

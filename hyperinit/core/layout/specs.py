@@ -191,6 +191,12 @@ class TensorSpec:
             split_order=tuple(split_order or axes),
         )
 
+    def _as(self, dtype: DType) -> TensorSpec:
+        """With another dtype, which unlike ``replace`` checks nothing again."""
+        twin = object.__new__(TensorSpec)
+        vars(twin).update(vars(self), dtype=dtype)
+        return twin
+
     def local_shape(self, rank: int) -> Shape:
         """The shape of the rank's shard."""
         return tuple(sum(map(len, spans)) for spans in held_spans(self, rank))

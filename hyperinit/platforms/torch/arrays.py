@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from hyperinit.core.dtypes import Array, DType
+from hyperinit.core.layout.boxes import Shape
 from hyperinit.plugins import UsageError, as_dtype
 
 CPU = torch.device("cpu")
@@ -30,26 +31,40 @@ def torch_dtype(dtype: DType) -> torch.dtype:
     return found
 
 
+@functools.cache
+def numpy_dtype(dtype: torch.dtype) -> DType:
+    return as_dtype(dtype)
+
+
 class _Memory:
     """Lends a tensor's memory. ``Tensor.numpy`` would forbid resizing it, which engines do."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, size = tensor, tensor.element_size()
+        strides = None if tensor.is_contiguous() else tuple(n * size for n in tensor.stride())
         self.__array_interface__ = {
             "version": 3,
             "data": (tensor.data_ptr(), False),
-            "shape": tuple(tensor.shape),
-            "strides": tuple(stride * size for stride in tensor.stride()),
+            "shape": tensor.shape,
+            "strides": strides,
             "typestr": f"|V{size}",
         }
 
 
 def as_array(tensor: torch.Tensor) -> Array:
     """A plain tensor's values, in its own memory if that is the host's."""
-    tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
+    return _lent(tensor.detach().resolve_conj().resolve_neg().cpu())
+
+
+def empty_array(shape: Shape, dtype: DType) -> Array:
+    """Untouched memory from PyTorch's allocator, which `as_tensor` hands back."""
+    return _lent(torch.empty(shape, dtype=torch_dtype(dtype), device=CPU))
+
+
+def _lent(tensor: torch.Tensor) -> Array:
     if not tensor.numel():
-        return np.empty(tuple(tensor.shape), as_dtype(tensor.dtype))
-    return np.asarray(_Memory(tensor)).view(as_dtype(tensor.dtype))
+        return np.empty(tuple(tensor.shape), numpy_dtype(tensor.dtype))
+    return np.asarray(_Memory(tensor)).view(numpy_dtype(tensor.dtype))
 
 
 def as_tensor(array: Array) -> torch.Tensor:

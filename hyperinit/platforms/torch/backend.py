@@ -23,7 +23,7 @@ from hyperinit.platforms.torch import (
     subclasses,
     tensors,
 )
-from hyperinit.platforms.torch.arrays import CPU, as_array, as_tensor, torch_dtype
+from hyperinit.platforms.torch.arrays import as_array, as_tensor, empty_array
 from hyperinit.platforms.torch.host import HOST
 from hyperinit.plugins import Backend, DeviceBuffer, Recipe, TensorInfo, UsageError
 from hyperinit.recording.blocks import settle_open_block
@@ -63,8 +63,8 @@ class TorchBackend(Backend):
     def describe(self, model: Any) -> list[TensorInfo]:
         if not isinstance(model, torch.nn.Module):
             raise UsageTypeError(f"Expected a torch.nn.Module, not {type(model).__qualname__}.")
-        fsdp.reshard(model)
         for module in model.modules():
+            fsdp.reshard(module)
             hyper_parallel.prepare(module)
         with _plainly():
             settle_open_block(HOST)
@@ -73,7 +73,7 @@ class TorchBackend(Backend):
     def allocate(self, shape: Shape, dtype: DType, device: str) -> Array | DeviceBuffer:
         with _plainly():
             if device == "cpu":
-                return as_array(torch.empty(shape, dtype=torch_dtype(dtype), device=CPU))
+                return empty_array(shape, dtype)
             from hyperinit.platforms.torch.accelerator import AcceleratorBuffer
 
             return AcceleratorBuffer(shape, dtype, _device(device))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hyperinit.platforms.torch import internals, layer_records, records, seeding, storages
+from hyperinit.platforms.torch import internals, layer_records, modules, records, seeding, storages
 from hyperinit.platforms.torch.arrays import CPU, META
 from hyperinit.platforms.torch.functions import Functions
 from hyperinit.platforms.torch.host import HOST
@@ -66,7 +66,7 @@ def _registering(original: Callable[..., None], kind: Kind) -> Callable[..., Non
                 list(layer_records.sharded_tensors())
         original(module, name, *args, **kwargs)
         tensor = table(module).get(name)
-        if block is None or tensor is None or nn.parameter.is_lazy(tensor):
+        if block is None or tensor is None or isinstance(tensor, modules.LAZY):
             return
         with internals.unrecorded():
             if block.defers:
@@ -99,7 +99,7 @@ def _deferring(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Ten
 
     def new(*args: Any, **kwargs: Any) -> torch.Tensor:
         parameter = original(*args, **kwargs)
-        if (block := BLOCKS.current) and defers():
+        if (block := BLOCKS.current) and block.recording and block.recording.defers():
             with internals.unrecorded():
                 internals.restore_class(parameter)
                 if internals.is_dtensor(parameter):

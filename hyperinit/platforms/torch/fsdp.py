@@ -23,9 +23,9 @@ def _parameters(module: Any) -> list[Any]:
     return [each for group in groups if group for each in group.fsdp_params]
 
 
-def reshard(model: nn.Module) -> None:
+def reshard(module: Any) -> None:
     """After a forward pass without gradients, FSDP2 leaves gathered copies in the root."""
-    for module in filter(_is_sharded, model.modules()):
+    if _is_sharded(module):
         module.reshard()
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hyperinit.platforms.torch import hyper_parallel, initializers, internals, storages
+from hyperinit.platforms.torch import hyper_parallel, initializers, internals, shortcuts, storages
 from hyperinit.platforms.torch.arrays import CPU, META
 from hyperinit.platforms.torch.calls import swapped
 from hyperinit.platforms.torch.innermost import BLOCKS
@@ -29,15 +29,16 @@ class Functions(TorchFunctionMode):
         self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if BLOCKS.current is None:
+        if func in _METADATA or BLOCKS.current is None:
             return func(*args, **kwargs)
         # A `with torch.device(...)` leaves the stack of modes while it calls us.
-        self.recording.call_context = (internals.device_context(sys._getframe(1)),)
+        caller = sys._getframe(1)
+        self.recording.call_context = (internals.device_context(caller),)
         try:
-            handler = _HANDLERS.get(func)
-            result = (
-                handler(self.recording, func, *args, **kwargs) if handler else func(*args, **kwargs)
-            )
+            if handler := _HANDLERS.get(func):
+                result = handler(self.recording, func, *args, **kwargs)
+            elif (result := shortcuts.take(self.recording, caller, func, args, kwargs)) is None:
+                result = func(*args, **kwargs)
             if not initializers.ALL_ASK_FIRST and _is_a_write(func):
                 _record_initializer(self.recording)  # The last of its writes is replaced too.
             return result
@@ -236,6 +237,10 @@ def _deepcopy(recording: TorchRecording, func: Any, tensor: Tensor, memo: dict[i
     return func(tensor, memo)
 
 
+_METADATA = {
+    *(Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point),
+    *(getattr(Tensor, name).__get__ for name in ("dtype", "grad_fn", "is_leaf", "ndim", "shape")),
+}
 _READS = ("item", "tolist", "__bool__", "__complex__", "__float__", "__index__", "__int__")
 _ADDRESSES = ("data_ptr", "share_memory_", "storage", "untyped_storage")
 _HANDLERS: dict[Any, Callable[..., Any]] = {

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from torch import Tensor, nn
 
 from hyperinit.platforms.torch import hyper_parallel, internals, records, storages
 from hyperinit.platforms.torch.calls import swapped, tensors_in
-from hyperinit.platforms.torch.initializers import WHOLE
+from hyperinit.platforms.torch.initializers import INIT, WHOLE
 from hyperinit.platforms.torch.innermost import is_recording
 from hyperinit.plugins import RecipeError, cast
 from hyperinit.recording.replay import fix_draws
@@ -37,10 +38,12 @@ optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 def guard(tensor: Tensor, *, stray: bool = False) -> Tensor:
     """Guard a meta tensor. A ``stray`` one belongs to no layer, and so is never filled."""
+    if not tensor.is_meta:
+        return tensor
     plain = internals.plain_class(tensor)
-    if tensor.is_meta and internals.is_hyper_dtensor(tensor):
+    if internals.is_hyper_dtensor(tensor):
         tensor.__class__ = hyper_parallel.guarded_class(plain)
-    elif tensor.is_meta and internals.may_be_subclassed(plain):
+    elif internals.may_be_subclassed(plain):
         tensor.__class__ = _guarded_class(plain, _Stray if stray else _Guard)
     return tensor
 
@@ -87,9 +90,10 @@ class _Guard:
 
     @property
     def is_meta(self: Any) -> Any:
-        if internals.caller(WHOLE, "torch.nn.init") and not is_recording():  # It will do nothing.
-            torch.autograd.graph.increment_version(self)
-        return _plain(self).is_meta
+        asker = sys._getframe(1)
+        if asker.f_globals is INIT and asker.f_code.co_name in WHOLE and not is_recording():
+            torch.autograd.graph.increment_version(self)  # The initialiser will do nothing.
+        return Tensor.is_meta.__get__(self)
 
     @property
     def is_leaf(self: Any) -> Any:
@@ -141,7 +145,6 @@ def _hand_over(tensor: Tensor, data: Tensor) -> None:
         records.notice_missed_writes(tensor)
         records.notice_missed_writes(data)
         new.parameter |= old.parameter
-        new.is_late_cast = False
         new.records += (weakref.ref(each) for each in old.live_records() if each.whole is tensor)
 
 
@@ -159,7 +162,7 @@ def _casting(name: str) -> Callable[..., Any]:
         if result is self or is_recording() or not isinstance(result, Tensor):
             return result
         if result.is_meta and storages.has_storage(result) and not storages.storage_of(result):
-            records.give(result, cast(records.recipe_of(self), result.dtype)).is_late_cast = True
+            records.give(result, cast(records.recipe_of(self), result.dtype)).version = 0
         return guard(result)
 
     return method

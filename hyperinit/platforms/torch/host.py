@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,24 +15,18 @@ from hyperinit.platforms.torch.innermost import BLOCKS
 from hyperinit.platforms.torch.layer_records import open_records, records_of
 from hyperinit.platforms.torch.records import TorchRecord
 from hyperinit.platforms.torch.storages import TorchStorage
-from hyperinit.recording.host import Host, Kind
+from hyperinit.recording.host import Host
 
 
 class TorchHost(Host):
     layer_type, tensor_type, blocks = nn.Module, torch.Tensor, BLOCKS
     attributes_first = True
 
-    def children(self, layer: Any) -> Mapping[str, Any]:
-        return internals.own_children(layer)
-
-    def is_wrapped(self, layer: Any, child: str) -> bool:
-        return modules.is_wrapped(layer, child)
-
-    def registered(self, layer: Any) -> Iterable[tuple[str, Any, Kind]]:
-        return modules.registered(layer)
-
-    def attributes(self, layer: Any) -> Iterable[tuple[str, Any]]:
-        return modules.attributes(layer)
+    children = staticmethod(internals.own_children)
+    is_wrapped = staticmethod(modules.is_wrapped)
+    registered = staticmethod(modules.registered)
+    attributes = staticmethod(modules.attributes)
+    storage_of = staticmethod(storages.storage_of)
 
     def tables(self, layer: Any) -> Iterable[str]:
         return internals.TABLES
@@ -41,12 +35,9 @@ class TorchHost(Host):
         return bool(tensor.is_meta) and not nn.parameter.is_lazy(tensor)
 
     def record_of(self, layer: Any, leaf: str, tensor: Any) -> TorchRecord | None:
-        if nn.parameter.is_lazy(tensor) or not (tensor.is_meta or records_of(layer)):
+        if isinstance(tensor, modules.LAZY) or not (records_of(layer) or tensor.is_meta):
             return None
         return open_records(layer).hold(leaf, tensor)
-
-    def storage_of(self, tensor: Any) -> TorchStorage | None:
-        return storages.storage_of(tensor)
 
     def defer(self, tensor: Any) -> TorchStorage:
         return storages.defer(tensor)

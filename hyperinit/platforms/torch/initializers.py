@@ -23,12 +23,12 @@ from hyperinit.platforms.torch.seeding import has_own_seed
 from hyperinit.plugins import Draw, Normal, Recipe, Replay, Sampler, TruncatedNormal, Uniform
 from hyperinit.recording.generators import undisturbed
 
-_WITH_FANS = {"kaiming_uniform_", "kaiming_normal_", "xavier_uniform_", "xavier_normal_"}
-_INIT = vars(torch.nn.init)
+WITH_FANS = {"kaiming_uniform_", "kaiming_normal_", "xavier_uniform_", "xavier_normal_"}
+INIT = vars(torch.nn.init)
 # Each of these is one recipe, whatever operators a version of PyTorch makes it of.
 WHOLE = (internals.TRUNCATED_NORMAL, "orthogonal_", "sparse_", "dirac_")
 # In newer versions they all start by asking whether the tensor is on the meta device.
-ALL_ASK_FIRST = all("is_meta" in inspect.unwrap(_INIT[n]).__code__.co_names for n in WHOLE)
+ALL_ASK_FIRST = all("is_meta" in inspect.unwrap(INIT[n]).__code__.co_names for n in WHOLE)
 
 
 class _Running(NamedTuple):
@@ -43,13 +43,13 @@ def _running(names: Collection[str]) -> _Running | None:
     frame = sys._getframe(2)
     for _ in range(14):
         code = frame.f_code
-        if frame.f_globals is _INIT and code.co_name in names:
+        if frame.f_globals is INIT and code.co_name in names:
             values = frame.f_locals
             arguments = {name: values[name] for name in code.co_varnames[1 : code.co_argcount]}
             if "generator" in arguments:
                 arguments["generator"] = None
             tensor = values[code.co_varnames[0]]
-            return _Running(FunctionType(code, _INIT), tensor, arguments, values.get("generator"))
+            return _Running(FunctionType(code, INIT), tensor, arguments, values.get("generator"))
         if frame.f_back is None:
             break
         frame = frame.f_back
@@ -58,7 +58,7 @@ def _running(names: Collection[str]) -> _Running | None:
 
 def with_fans(shape: Shape, drawn: Uniform | Normal) -> Any:
     """The distribution as a function of the shape, if Kaiming's or Xavier's rule chose it."""
-    running = _running(_WITH_FANS)
+    running = _running(WITH_FANS)
     if running is None:
         return drawn
 
@@ -66,12 +66,12 @@ def with_fans(shape: Shape, drawn: Uniform | Normal) -> Any:
         if other == shape:
             return drawn
         with internals.unrecorded():
-            return running.function(_Listener(other), **running.arguments)  # type: ignore[no-any-return]
+            return running.function(Listener(other), **running.arguments)  # type: ignore[no-any-return]
 
     return for_shape
 
 
-class _Listener:
+class Listener:
     """Stands in for a tensor, and answers an initialiser with the distribution that it asks for."""
 
     def __init__(self, shape: Shape) -> None:
@@ -84,10 +84,10 @@ class _Listener:
         return self.shape[dim]
 
     def uniform_(self, low: float, high: float, generator: None) -> Uniform:
-        return Uniform(low, high)
+        return Uniform(float(low), float(high))
 
     def normal_(self, mean: float, std: float, generator: None) -> Normal:
-        return Normal(mean, std)
+        return Normal(float(mean), float(std))
 
 
 def running_recipe() -> tuple[torch.Tensor, Recipe, bool] | None:

@@ -21,6 +21,8 @@ tree_map_only = _pytree.tree_map_only
 without_dispatch_modes = _python_dispatch._disable_current_modes
 without_torch_functions = torch._C.DisableTorchFunction
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+_without_dispatch = torch._C._DisableTorchDispatch
+default_device_type = torch._C._get_default_device  # as `set_default_tensor_type` has left it
 without_autocast = torch._C._DisableAutocast
 
 TO_COPY, UNSAFE_VIEW = torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_view.default
@@ -32,19 +34,22 @@ TABLES = ("_parameters", "_buffers", "_modules")
 DCP_ALLOCATORS = ("dtensor_func", "tensor_func")  # They replace a state's meta tensors by new ones.
 PLAIN_CLASS = "_hyperinit_plain_class"  # on the class of a guarded tensor
 MEANT_CLASS = "_hyperinit_meant_class"  # on a guarded tensor that `Parameter` has returned
+_ORDINARY = (torch.nn.Parameter, torch.Tensor)
 
 
 class unrecorded:
     """Runs operators on plain tensors directly, past every mode."""
 
-    def __enter__(self) -> None:
-        self._guards = torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction()
-        for guard in self._guards:
-            guard.__enter__()
+    __slots__ = ("_dispatch", "_functions")
 
-    def __exit__(self, *error: object) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(*error)
+    def __enter__(self) -> None:
+        self._dispatch, self._functions = _without_dispatch(), without_torch_functions()
+        self._dispatch.__enter__()
+        self._functions.__enter__()
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        self._functions.__exit__(kind, error, trace)
+        self._dispatch.__exit__(kind, error, trace)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -72,18 +77,23 @@ def device_context(caller: FrameType | None = None) -> TorchFunctionMode | None:
         if caller.f_code is DeviceContext.__torch_function__.__code__:
             found = caller.f_locals["self"]
         caller = caller.f_back
-    for depth in reversed(range(torch._C._len_torch_function_stack())):
-        if found is None and isinstance(
-            mode := torch._C._get_function_stack_at(depth), DeviceContext
-        ):
-            found = mode
+    depth = 0 if found else torch._C._len_torch_function_stack()
+    while depth:
+        depth -= 1
+        if isinstance(mode := torch._C._get_function_stack_at(depth), DeviceContext):
+            return mode
     return found
+
+
+def has_other_modes() -> bool:
+    """Whether anything but the recorder would see a call that our function mode passes on."""
+    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack() != 1)
 
 
 def caller(names: str | tuple[str, ...], package: str, depth: int = 1) -> FrameType | None:
     """The frame of a package's named function, if that has called the function that asks."""
     frame: FrameType | None = sys._getframe(2)
-    wanted = (names,) if isinstance(names, str) else names
+    wanted = (names,) if type(names) is str else names
     while frame and depth:
         if frame.f_code.co_name in wanted and frame.f_globals["__name__"].startswith(package):
             return frame
@@ -110,28 +120,31 @@ def is_own_generator(generator: torch.Generator | None) -> bool:
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """Unlike ``named_parameters``, with ties, and for a module whose constructor still runs."""
-    return vars(module).get("_parameters", {})  # type: ignore[no-any-return]
+    return module.__dict__.get("_parameters", {})  # type: ignore[no-any-return]
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
-    return vars(module).get("_buffers", {})  # type: ignore[no-any-return]
+    return module.__dict__.get("_buffers", {})  # type: ignore[no-any-return]
 
 
 def own_children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    children = vars(module).get("_modules", {})
+    if not (children := module.__dict__.get("_modules")):
+        return {}
     # Lightning's wrapper holds its model twice.
     twice = "_original_module" if "_forward_module" in children else None
     return {name: child for name, child in children.items() if child is not None and name != twice}
 
 
 def is_persistent(module: torch.nn.Module, name: str) -> bool:
-    saved = name not in vars(module).get("_non_persistent_buffers_set", ())
-    return name in own_parameters(module) or (saved and name in own_buffers(module))
+    return name in own_parameters(module) or (
+        name in own_buffers(module)
+        and name not in vars(module).get("_non_persistent_buffers_set", ())
+    )
 
 
 def version_of(tensor: torch.Tensor) -> int:
     """How many in-place writes the tensor and its views have had."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -139,10 +152,10 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
 
     ``torch.utils.swap_tensors`` drops those, and refuses while a view or weak reference lives.
     """
-    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    other.requires_grad_(tensor.requires_grad and tensor.is_leaf)
-    torch._C._swap_tensor_impl(tensor, other)
     restore_class(tensor)
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    other.requires_grad = tensor.requires_grad and tensor.is_leaf
+    torch._C._swap_tensor_impl(tensor, other)
     if hooks[0] is not None:
         tensor._backward_hooks = hooks[0]
     if hooks[1] is not None:
@@ -151,20 +164,26 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
 
 def plain_class(tensor: torch.Tensor) -> type:
     """The class that a tensor had before it was guarded."""
-    plain: type = getattr(type(tensor), PLAIN_CLASS, type(tensor))
+    plain: type = getattr(tensor, PLAIN_CLASS, type(tensor))
     return plain
 
 
 def restore_class(tensor: torch.Tensor) -> None:
-    if hasattr(type(tensor), PLAIN_CLASS):
-        tensor.__class__ = vars(tensor).pop(MEANT_CLASS, None) or plain_class(tensor)
-        if issubclass(type(tensor), torch.nn.Parameter):
-            vars(tensor).pop("_is_param", None)
+    if plain := getattr(tensor, PLAIN_CLASS, None):
+        attributes = tensor.__dict__
+        tensor.__class__ = attributes.pop(MEANT_CLASS, plain)
+        if "_is_param" in attributes and issubclass(type(tensor), torch.nn.Parameter):
+            del attributes["_is_param"]
 
 
 def may_be_subclassed(kind: Any) -> bool:
     """Other classes pass themselves on to the results of operators."""
     return kind is torch.Tensor or kind.__torch_function__ is torch._C._disabled_torch_function_impl
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether it is a plain or guarded tensor or parameter, and so of no engine's or wrapper's."""
+    return getattr(tensor, PLAIN_CLASS, type(tensor)) in _ORDINARY
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -173,7 +192,7 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def is_dtensor(tensor: object) -> bool:
-    if not hasattr(type(tensor), "to_local"):
+    if not hasattr(tensor, "to_local"):
         return False
     api = sys.modules.get("torch.distributed.tensor._api")  # Importing it takes a second.
     return isinstance(tensor, getattr(api, "DTensor", ())) or is_hyper_dtensor(tensor)
@@ -181,7 +200,7 @@ def is_dtensor(tensor: object) -> bool:
 
 def is_hyper_dtensor(tensor: object) -> bool:
     """Whether it is hyper-parallel's DTensor, whose module moves from version to version."""
-    return hasattr(type(tensor), "local_shape") and hasattr(type(tensor), "to_local")
+    return hasattr(tensor, "to_local") and hasattr(type(tensor), "local_shape")
 
 
 def local_wrapper(tensor: torch.Tensor) -> torch.Tensor:
@@ -191,7 +210,7 @@ def local_wrapper(tensor: torch.Tensor) -> torch.Tensor:
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that has this rank's values: inside a DTensor, and a transparent wrapper."""
-    return unwrapped(local_wrapper(tensor))
+    return tensor if is_ordinary(tensor) else unwrapped(local_wrapper(tensor))
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
@@ -239,7 +258,8 @@ def split_factor(placement: object) -> int | None:
 
 def is_offloaded(module: torch.nn.Module) -> bool:
     """Whether accelerate keeps a module's tensors elsewhere, and meta tensors in their place."""
-    hook = vars(module).get("_hf_hook")
+    if (hook := module.__dict__.get("_hf_hook")) is None:
+        return False
     return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
 
 

@@ -48,7 +48,9 @@ class LayerRecords:
 
     def hold(self, name: str, tensor: torch.Tensor) -> TorchRecord | None:
         """The record of what a name holds now. A DTensor keeps that of the tensor it replaced."""
-        record, tensor = self.records.get(name), internals.unwrapped(tensor)
+        if (record := self.records.get(name)) and record.whole is tensor:
+            return record
+        tensor = internals.unwrapped(tensor)
         if record and (record.whole is tensor or (record.mark and not tensor.is_meta)):
             return record
         if tensor.is_meta and (internals.is_dtensor(tensor) or block_count(tensor) > 1):
@@ -192,8 +194,8 @@ class _Converter:
 
 
 def records_of(module: nn.Module) -> LayerRecords | None:
-    converter = vars(module).get(internals.CONVERTER)
-    return converter.owner if isinstance(converter, _Converter) else None
+    converter = module.__dict__.get(internals.CONVERTER)
+    return converter.owner if type(converter) is _Converter else None
 
 
 def open_records(module: nn.Module) -> LayerRecords:

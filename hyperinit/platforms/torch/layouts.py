@@ -14,6 +14,7 @@ import torch
 from hyperinit import Mesh, Partial, Replicate, Shard, TensorSpec
 from hyperinit.core.layout.specs import Placement, StridedShard
 from hyperinit.platforms.torch import hyper_parallel, internals
+from hyperinit.platforms.torch.arrays import numpy_dtype
 from hyperinit.plugins import UsageError
 
 _meshes: dict[int, Mesh] = {}
@@ -24,7 +25,7 @@ def spec_of(tensor: torch.Tensor, name: str | None = None) -> TensorSpec:
         local = internals.local_tensor(tensor)
         return replace(grid.spec(grid.grown(local.shape), local.dtype), name=name)
     if not internals.is_dtensor(tensor):
-        return TensorSpec(tensor.shape, tensor.dtype, name=name)
+        return TensorSpec(tensor.shape, numpy_dtype(tensor.dtype), name=name)
     mesh = _mesh(tensor.device_mesh)
     factors = [internals.split_factor(theirs) for theirs in tensor.placements]
     placements: list[Placement] = []

@@ -11,6 +11,7 @@ from torch import nn
 from hyperinit.platforms.torch import internals
 from hyperinit.recording.host import Kind
 
+LAZY = nn.parameter.UninitializedTensorMixin
 _MACHINERY = {*vars(nn.Module()), internals.CONVERTER}
 
 # (Python module, class, child). Names decide seeds, so this cannot depend on any plugin.
@@ -39,19 +40,17 @@ def is_wrapped(module: nn.Module, child: str) -> bool:
 
 def registered(module: nn.Module) -> list[tuple[str, torch.Tensor, Kind]]:
     """A module's own parameters and buffers, without those that a lazy layer has yet to make."""
-    tables: dict[Kind, dict[str, Any]] = {
-        "parameter": internals.own_parameters(module),
-        "buffer": internals.own_buffers(module),
-    }
-    return [
-        (name, tensor, kind)
-        for kind, table in tables.items()
-        for name, tensor in table.items()
-        if tensor is not None and not nn.parameter.is_lazy(tensor)
-    ]
+    found: list[tuple[str, torch.Tensor, Kind]] = []
+    for name, tensor in internals.own_parameters(module).items():
+        if tensor is not None and not isinstance(tensor, LAZY):
+            found.append((name, tensor, "parameter"))
+    for name, tensor in internals.own_buffers(module).items():
+        if tensor is not None and not isinstance(tensor, LAZY):
+            found.append((name, tensor, "buffer"))
+    return found
 
 
 def attributes(module: nn.Module) -> list[tuple[str, Any]]:
     """What the model's code has set, in the order of the names."""
-    everything = vars(module)
+    everything = module.__dict__
     return [(name, everything[name]) for name in sorted(everything.keys() - _MACHINERY)]

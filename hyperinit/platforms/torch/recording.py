@@ -28,6 +28,8 @@ class TorchRecording(Recording):
         self.with_buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         # Where the last weight that reported the meta device would be. Code passes that device on.
         self.reported_home = CPU
+        # By id. A storage cannot refer to these, and they may end up in no layer.
+        self._parameters: dict[int, torch.Tensor] = {}
         self._sharded: list[tuple[torch.Tensor, records.TorchRecord]] = []
 
     def defers(self) -> bool:
@@ -51,7 +53,9 @@ class TorchRecording(Recording):
             return None
         # It may be from an earlier block, and have been written since that ended.
         records.notice_missed_writes(tensor)
-        storage.seen_in, storage.is_late_cast = self.stamp, False
+        storage.seen_in = self.stamp
+        if isinstance(tensor, nn.Parameter) and not storage.live_records():
+            self._parameters[id(tensor)] = tensor
         self.note_storage(storage)
         return storage
 
@@ -109,9 +113,12 @@ class TorchRecording(Recording):
 
     def add_parameter(self, parameter: torch.Tensor) -> None:
         """Defer a new parameter, even if its memory is older than the block."""
-        is_older = self.storage_of(parameter) is None
-        storages.defer(parameter, alone=is_older).parameter = True
-        self.storage_of(parameter)
+        storage = self.storage_of(parameter)
+        if storage is None or not storage.only_meta:
+            storage = storages.defer(parameter, alone=storage is None)
+            self.storage_of(parameter)
+        storage.parameter = True
+        self._parameters[id(parameter)] = parameter
 
     def to_share(self, tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
         """``data`` on the device of ``tensor``, which is about to take over its storage."""
@@ -168,27 +175,38 @@ class TorchRecording(Recording):
     def settle_all(self) -> None:
         for module in list(self.layers.values()):
             for name, tensor, kind in modules.registered(module):  # A copy's were never registered.
-                if self.storage_of(internals.local_tensor(tensor)):
+                storage = self.storage_of(internals.local_tensor(tensor))
+                if storage and storage.parameter and storage.only_meta and kind == "parameter":
+                    layer_records.open_records(module).hold(name, tensor)
+                elif storage:
                     self.register(module, name, kind, id(module) in self.with_buffers)
         used: list[Any] = list(self.storages)
-        for record in (record for storage in used for record in storage.live_records()):
-            self.note_change(record.root)
+        for storage in used:
+            for record in storage.live_records():
+                self.note_change(record.root)
         for tensor, record in self._sharded:
             records.link(tensor, record.whole)
         super().settle_all()
+        unheld: dict[TorchStorage, list[torch.Tensor]] = {}
+        for key, parameter in list(self._parameters.items()):
+            if (storage := storages.storage_of(parameter)) and not storage.live_records():
+                unheld.setdefault(storage, []).append(parameter)
+            else:  # It may be about to be filled, and we must not keep its memory alive.
+                del self._parameters[key]
         for storage in used:
-            _guard(storage)
+            _guard(storage, *unheld.get(storage, ()))
 
 
-def _guard(storage: TorchStorage) -> None:
+def _guard(storage: TorchStorage, *others: torch.Tensor) -> None:
     """From here on, a write to the storage's tensors is one that no block has seen."""
-    held = storage.live_records()
-    deferred = [tensor for tensor in storage.live_tensors() if tensor.is_meta]
-    if any(tensor.is_inference() for tensor in deferred):  # Such a tensor has no version.
-        with torch.inference_mode(False):
-            for tensor in deferred:
-                internals.become(tensor, storages.view_like(tensor, tensor.untyped_storage()))
+    held, storage.version = storage.live_records(), None
+    deferred = [tensor for tensor in storage.live_tensors(*others) if tensor.is_meta]
     for tensor in deferred:
+        if tensor.is_inference():  # Such a tensor has no version.
+            with torch.inference_mode(False):
+                internals.become(tensor, storages.view_like(tensor, tensor.untyped_storage()))
         guards.guard(tensor, stray=not (held or storage.parameter))
+        if storage.parameter:
+            storage.version = max(storage.version or 0, internals.version_of(tensor))
     for record in held:
         record.version = internals.version_of(record.whole)

@@ -49,16 +49,17 @@ def record_of(tensor: torch.Tensor, like: TorchRecord | None = None) -> TorchRec
     """The plain tensor's record. A new one takes its origin from ``like``."""
     if (storage := storages.storage_of(tensor)) is None and not tensor.is_meta:
         storages.attach(tensor, storage := TorchStorage(None, home=tensor.device))
-    known: list[TorchRecord] = storage.live_records() if storage else []
-    record = next((each for each in known if each.whole is tensor), None)
-    if record is None:
-        notice_missed_writes(tensor)
-        record = TorchRecord(tensor, internals.version_of(tensor))
-        if like:
-            record.origin, record.root = like.origin, like.root
-        if storage:
-            storage.is_late_cast = False
-            storage.records.append(weakref.ref(record))
+    if storage:
+        known: list[TorchRecord] = storage.live_records()
+        for record in known:
+            if record.whole is tensor:
+                return record
+        _notice_missed_writes(tensor, storage)
+    record = TorchRecord(tensor, internals.version_of(tensor))
+    if like:
+        record.origin, record.root = like.origin, like.root
+    if storage:
+        storage.records.append(weakref.ref(record))
     return record
 
 
@@ -80,19 +81,24 @@ def recipe_of(tensor: torch.Tensor) -> Recipe:
     storage = storages.storage_of(tensor)
     if storage is None or storage.recipe is None:
         return Unknown(tensor.shape, tensor.dtype, NO_RECIPE)
-    notice_missed_writes(tensor)
+    _notice_missed_writes(tensor, storage)
     return storages.read(tensor, storage, borrow=True)
 
 
 def notice_missed_writes(tensor: torch.Tensor) -> None:
     """A write that no block saw takes the place of the recipe, until it is overwritten."""
-    storage = storages.storage_of(tensor)
-    if storage is None or storage.recipe is None or storage.is_being_recorded:
+    if storage := storages.storage_of(tensor):
+        _notice_missed_writes(tensor, storage)
+
+
+def _notice_missed_writes(tensor: torch.Tensor, storage: TorchStorage) -> None:
+    if storage.recipe is None or storage.is_being_recorded:
         return
-    if storage.is_late_cast and internals.version_of(tensor):
+    held = storage.live_records()
+    if not held and storage.version is not None and internals.version_of(tensor) > storage.version:
         spoil(tensor, _WRITTEN_OUTSIDE)
-    for record in storage.live_records():
-        if record.whole.is_meta and internals.version_of(record.whole) > record.version:
+    for record in held:
+        if internals.version_of(record.whole) > record.version and record.whole.is_meta:
             record.version = internals.version_of(record.whole)
             spoil(record.whole, _WRITTEN_OUTSIDE)
 
@@ -142,5 +148,5 @@ def whole_of(sharded: torch.Tensor) -> torch.Tensor | None:
 
 
 def notice_local_write(tensor: torch.Tensor) -> None:
-    if found := link_of(tensor):
+    if found := getattr(tensor.untyped_storage(), _LINK, None):
         found.written_locally = True

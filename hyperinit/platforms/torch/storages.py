@@ -14,8 +14,8 @@ from hyperinit.core.dtypes import Array
 from hyperinit.core.recipes.kinds import reinterpreted
 from hyperinit.core.recipes.strided import Geometry, read_strided, write_strided
 from hyperinit.platforms.torch import internals
-from hyperinit.platforms.torch.arrays import CPU, META, as_array, as_tensor
-from hyperinit.plugins import Constant, Recipe, Replay, Unwritten, Values, as_dtype, compute_now
+from hyperinit.platforms.torch.arrays import CPU, META, as_array, as_tensor, numpy_dtype
+from hyperinit.plugins import Constant, Recipe, Replay, Unwritten, Values, compute_now
 from hyperinit.recording.records import Stamp, Storage
 
 _ATTRIBUTE = "_hyperinit_storage"
@@ -30,7 +30,8 @@ class TorchStorage(Storage):
     incidental: bool = False  # It is on the meta device by our choice, not by the code's.
     lent: Array | None = None  # memory that NumPy code holds, and may write to at any time
     seen_in: Stamp | None = None  # the last block to use it
-    is_late_cast: bool = False  # It was made outside a block, and no layer holds it yet.
+    only_meta: bool = False  # No real tensor has ever been on it.
+    version: int | None = None  # While no layer holds it: up to where its writes were recorded.
     # Of the tensors that layers hold. ``tensors`` omits parameters, since PyTorch refuses to
     # swap one that has a weak reference.
     records: list[weakref.ref[Any]] = field(default_factory=list)
@@ -49,9 +50,16 @@ class TorchStorage(Storage):
 
     def live_tensors(self, *others: torch.Tensor) -> list[torch.Tensor]:
         """All known tensors on it, with ``others``."""
-        known = [*(ref() for ref in self.tensors), *(each.whole for each in self.live_records())]
-        ours = [each for each in known if each is not None and storage_of(each) is self]
-        return list({id(each): each for each in (*ours, *others)}.values())
+        found = {}
+        for ref in self.tensors:
+            if (tensor := ref()) is not None and storage_of(tensor) is self:
+                found[id(tensor)] = tensor
+        for ref in self.records:
+            if (record := ref()) is not None and storage_of(record.whole) is self:
+                found[id(record.whole)] = record.whole
+        for tensor in others:
+            found[id(tensor)] = tensor
+        return list(found.values())
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
@@ -73,10 +81,13 @@ def storage_of(tensor: torch.Tensor) -> TorchStorage | None:
 
 def attach(tensor: torch.Tensor, storage: TorchStorage | None) -> None:
     setattr(tensor.untyped_storage(), _ATTRIBUTE, storage)
+    if storage and storage.only_meta:
+        storage.only_meta = tensor.is_meta
 
 
 def start(tensor: torch.Tensor, storage: TorchStorage) -> None:
     """Give a fresh tensor a storage whose recipe has the tensor's shape."""
+    storage.only_meta = True
     attach(tensor, storage)
     if storage.recipe is not None and not tensor.is_contiguous():
         recipe, storage.recipe = storage.recipe, Unwritten((capacity(tensor),), tensor.dtype)
@@ -131,7 +142,7 @@ def stand_in(tensor: torch.Tensor, storage: TorchStorage, device: torch.device) 
 def read(tensor: torch.Tensor, storage: TorchStorage, *, borrow: bool = False) -> Recipe:
     """The tensor's recipe. With ``borrow`` it follows later writes to memory that is lent."""
     recipe = storage.recipe
-    same = recipe and recipe.shape == tensor.shape and recipe.dtype == as_dtype(tensor.dtype)
+    same = recipe and recipe.shape == tensor.shape and recipe.dtype == numpy_dtype(tensor.dtype)
     if recipe and same and storage.lent is None and _shows_all(tensor):
         return recipe
     if not tensor.numel():
@@ -199,7 +210,7 @@ def make_real(storage: TorchStorage, *others: torch.Tensor) -> None:
 def make_meta(storage: TorchStorage, *others: torch.Tensor) -> None:
     """Turn every tensor on a storage that has a recipe into a meta tensor."""
     memory = None
-    for tensor in storage.live_tensors(*others):
+    for tensor in () if storage.only_meta else storage.live_tensors(*others):
         if not tensor.is_meta:
             memory = stand_in(tensor, storage, META).untyped_storage() if memory is None else memory
             if storage_of(tensor) is storage:
@@ -231,7 +242,7 @@ def _contents(tensor: torch.Tensor, storage: TorchStorage, borrow: bool = False)
     recipe = storage_values(tensor, copy=True) if storage.recipe is None else storage.recipe
     if storage.lent is not None and not borrow:
         recipe = Values(storage.lent.copy())
-    recipe = reinterpreted(recipe, as_dtype(tensor.dtype))
+    recipe = reinterpreted(recipe, numpy_dtype(tensor.dtype))
     dtype, size = recipe.dtype, math.prod(recipe.shape)
     if (room := capacity(tensor)) > size:
         recipe = Unwritten((room,), dtype).overwrite((range(size),), recipe.reshape((size,)))

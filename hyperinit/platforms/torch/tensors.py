@@ -21,7 +21,7 @@ from hyperinit.platforms.torch import (
     storages,
     subclasses,
 )
-from hyperinit.platforms.torch.arrays import META, as_array, torch_dtype
+from hyperinit.platforms.torch.arrays import CPU, META, as_array, torch_dtype
 from hyperinit.platforms.torch.host import HOST
 from hyperinit.platforms.torch.layer_records import close_records, open_records, records_of
 from hyperinit.platforms.torch.layouts import spec_of
@@ -73,22 +73,28 @@ def _warn_of_optimizer_state(parameters: Collection[int]) -> None:
             )
 
 
+def _role(module: nn.Module, leaf: str) -> str | None:
+    for kind in type(module).__mro__:
+        if kind in _LAYERS:
+            return f"{_LAYERS[kind]}.{_PARTS.get(leaf, leaf)}"
+    return None
+
+
 def _info(member: Member) -> TensorInfo:
-    (module, prefix, raw_prefix), leaf, tensor = member.place, member.leaf, member.tensor
-    layer = next((_LAYERS[kind] for kind in type(module).__mro__ if kind in _LAYERS), None)
-    record = _record(member)
+    (module, prefix, raw_prefix), leaf, tensor, kind, registered = member
+    record, is_meta = _record(member), tensor.is_meta
     info = TensorInfo(
-        name=member.name,
+        name=prefix + leaf,
         tensor=tensor,
-        spec=spec_of(tensor, member.name),
-        kind=member.kind,
-        persistent=member.registered and internals.is_persistent(module, leaf),
-        role=layer and f"{layer}.{_PARTS.get(leaf, leaf)}",
+        spec=spec_of(tensor, prefix + leaf),
+        kind=kind,
+        persistent=registered and internals.is_persistent(module, leaf),
+        role=_role(module, leaf),
         aliases=[raw_prefix + leaf] if raw_prefix != prefix else (),
         origin=record.origin if record else None,
         holder=(module, leaf, record),
     )
-    if not tensor.is_meta:
+    if not is_meta:
         info.device = str(tensor.device)
         if record and record.mark:
             untouched = open_records(module).is_untouched(leaf, tensor)
@@ -99,9 +105,9 @@ def _info(member: Member) -> TensorInfo:
     elif not internals.is_offloaded(module):
         info.recipe = recipe_of(record.whole if record else tensor)
     if not internals.is_dtensor(tensor):
-        storage = storages.storage_of(tensor) if tensor.is_meta else None
+        storage = storages.storage_of(tensor) if is_meta else None
         home = storage.home if storage else tensor.device
-        info._home = None if home.type in ("cpu", "meta") else str(home)
+        info._home = None if home is CPU or home.type in ("cpu", "meta") else str(home)
     if info.spec.mesh:
         grid = hyper_parallel.grid_of(tensor, info.name)
         info.rank = (grid.rank or 0) if grid else tensor.device_mesh.get_rank()
@@ -158,7 +164,9 @@ def install(info: TensorInfo, values: torch.Tensor) -> None:
             "cannot be filled. Convert the model after materialize or load."
         )
     module, name, record = info.holder
-    if record and tensor.is_meta:
+    internals.restore_class(tensor)
+    storage = storages.storage_of(tensor)
+    if record and storage and len(storage.records) > 1 and tensor.is_meta:  # It may have views.
         record.was_in = tensor.untyped_storage(), storages.geometry_of(tensor)
     internals.become(tensor, storages.with_strides(values, tensor))
     _follow_inner(info.tensor, tensor)

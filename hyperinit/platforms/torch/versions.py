@@ -11,6 +11,7 @@ _IN_C = (
     "_DisableAutocast _DisableTorchDispatch _TorchDispatchModeKey.FAKE "
     "_disabled_torch_dispatch_impl _disabled_torch_function_impl "
     "_dispatch_has_kernel_for_dispatch_key _get_dispatch_mode _get_function_stack_at "
+    "_get_default_device _len_torch_dispatch_stack "
     "_len_torch_function_stack _pop_torch_dispatch_stack _push_on_torch_dispatch_stack "
     "_swap_tensor_impl"
 )

@@ -53,7 +53,7 @@ def portable_recipe(call: Call, result: torch.Tensor, read: Read) -> Recipe | No
     if argument := _FILLS.get(name) or _COPIES.get(name):
         value = call[argument]
         if not isinstance(value, torch.Tensor):
-            return _filled(result, value)
+            return filled(result, value)
         recipe = read(value)
         is_ours_to_cast = recipe.random or value.dtype == dtype or _saturates(dtype)
         return cast(recipe, dtype).broadcast(shape) if is_ours_to_cast else None
@@ -82,7 +82,7 @@ def _saturates(dtype: torch.dtype) -> bool:
     )
 
 
-def _filled(result: torch.Tensor, value: complex) -> Recipe:
+def filled(result: torch.Tensor, value: complex) -> Recipe:
     element = torch.full((), value, dtype=result.dtype, device=CPU)
     return Constant(result.shape, result.dtype, as_array(element))
 
@@ -91,7 +91,7 @@ def _padded(call: Call, result: torch.Tensor, read: Read) -> Recipe:
     inner = call["self"]
     before = [*call["pad"][::2], *[0] * inner.ndim][: inner.ndim][::-1]
     region = tuple(range(n, n + size) for n, size in zip(before, inner.shape, strict=True))
-    return _filled(result, call["value"]).overwrite(region, read(inner))
+    return filled(result, call["value"]).overwrite(region, read(inner))
 
 
 def _drawn(call: Call, result: torch.Tensor, read: Read) -> Recipe:

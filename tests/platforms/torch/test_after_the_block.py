@@ -42,6 +42,26 @@ def test_a_cast_model_can_be_written_in_a_later_block():
     assert_equal(filled(model)["0.weight"], expected)
 
 
+@pytest.mark.parametrize("write", [nn.init.zeros_, nn.init.trunc_normal_, lambda w: w.data.zero_()])
+@pytest.mark.parametrize(
+    "make", [lambda: nn.Parameter(torch.ones(2)), lambda: nn.LayerNorm(2).weight]
+)
+@pytest.mark.parametrize("later", [nullcontext, partial(init_empty_weights, backend="torch")])
+def test_a_write_to_a_parameter_that_no_layer_holds_is_noticed(make, write, later):
+    def attached(write):
+        with init_empty_weights(backend="torch"):
+            weight, layer = make(), nn.Module()
+        gc.collect(0)
+        write(weight)
+        with later():
+            layer.weight = weight
+        return layer
+
+    assert filled(attached(lambda weight: None))["weight"].tolist() == [1, 1]
+    with pytest.raises(HyperinitError, match="written outside a block"):
+        filled(attached(write))
+
+
 def test_a_later_block_draws_as_the_first_would_have():
     def reset(model):
         model[2].weight = model[0].weight
