@@ -99,7 +99,7 @@ def _bars(overview: Overview) -> str:
     bars, most = [], max(held) or 1
     for ranks in groups:
         size = held[ranks[0]]
-        style = f"width:{100 * size / (most):.1f}%;{_colour(ranks[0] * each_its_own)}"
+        style = f"width:{100 * size / most:.1f}%;{_colour(ranks[0] * each_its_own)}"
         bars += [
             _div("hi-faint", _ranks(ranks)),
             f'<div class="hi-track"><div style="{style}"></div></div>',
