@@ -73,7 +73,10 @@ def main():
     failed = []
     for name in rows:
         with tempfile.TemporaryDirectory(prefix=".venv-", dir=ROOT) as folder:
-            passed, line = run(name, install(name, Path(folder, "env")), for_pytest)
+            try:
+                passed, line = run(name, install(name, Path(folder, "env")), for_pytest)
+            except subprocess.CalledProcessError:  # It has said why, and the other rows may work.
+                passed, line = False, f"| {name} | | | could not be installed or imported |"
         print(line, flush=True)
         failed += [] if passed else [name]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
