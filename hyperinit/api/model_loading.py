@@ -28,6 +28,7 @@ from hyperinit.checkpoint.loading.report import LoadReport
 from hyperinit.checkpoint.stored.contents import Contents
 from hyperinit.core.errors import UsageError
 from hyperinit.core.filling import derived
+from hyperinit.core.filling.garbage import pausing_collection
 from hyperinit.core.filling.jobs import seeded
 from hyperinit.core.filling.keys import warn_of_repeated_keys
 from hyperinit.core.filling.running import Sharing, run
@@ -58,6 +59,7 @@ class LoadOptions:
     progress: bool | None = None
 
 
+@pausing_collection
 def prepare_load(
     known: KnownBackend,
     model: object,
@@ -86,9 +88,8 @@ def prepare_load(
     with rules as (targets, entries, optional), ExitStack() as undo:
         if hooked := hooked_layers(load.backend, model):
             extras = extras_of(source, as_stored, names, within)
-            entries = hooked.apply(
-                targets, entries, load.match(targets, entries), extras, options.rename, undo
-            )
+            matches = load.match(targets, entries, _conventions_in(entries))
+            entries = hooked.apply(targets, entries, matches, extras, options.rename, undo)
             excused = hooked.optional | {target.info.name for target in optional}
             load.hooked, targets = hooked, load.find_targets()
             optional = {target for target in targets if excused.intersection(target.own_names)}
@@ -132,13 +133,8 @@ class _Load:
     ) -> Callable[[], LoadReport]:
         """``optional`` are tensors that may be absent."""
         own, savers = self.known.registration.conventions, _conventions_in(entries)
-        matches = self.match(targets, entries)
-        _log.debug(
-            "Found %d of %d tensors among %d stored ones, saved by %s, with %r for the prefix %r.",
-            *map(len, (matches.copies, targets, entries)),
-            " and ".join(savers) or "an unknown framework",
-            *matches.prefixes,
-        )
+        matches = self.match(targets, entries, savers)
+        _log_matches(targets, matches, len(entries), savers)
         fitter = Fitter(self.backend, targets, entries, own, savers, matches, self.options.defer)
         plan = plan_load(targets, matches, fitter, self.options.policies, optional)
         jobs.refuse_changes(targets, plan, self.device, self.options.add)
@@ -146,10 +142,12 @@ class _Load:
         plan.report.bytes_read = sum(fitter.reads)
         return partial(self._write, targets, plan)
 
-    def match(self, targets: Sequence[Target], entries: Mapping[str, Entry]) -> Matches:
-        own, savers = self.known.registration.conventions, _conventions_in(entries)
+    def match(
+        self, targets: Sequence[Target], keys: Collection[str], savers: Mapping[str, Conventions]
+    ) -> Matches:
+        own = self.known.registration.conventions
         prefer_aliases = self.options.rename is None and self.known.name in savers
-        return match_names(targets, entries, own, [*savers.values()], prefer_aliases=prefer_aliases)
+        return match_names(targets, keys, own, [*savers.values()], prefer_aliases=prefer_aliases)
 
     def _write(self, targets: Sequence[Target], plan: LoadPlan) -> LoadReport:
         backend, model, options = self.backend, self.model, self.options
@@ -185,6 +183,17 @@ class _Load:
             waiting = [t for t in targets if t.deferred and t not in filled]
             run_waiting(backend, model, [name for each in waiting for name in each.own_names])
         return plan.report
+
+
+def _log_matches(
+    targets: Sequence[Target], matches: Matches, stored: int, savers: Collection[str]
+) -> None:
+    expected = sum(target.info.persistent or target in matches.copies for target in targets)
+    saved_by = " and ".join(savers) or "an unknown framework"
+    message = "Found %d of %d tensors among %d stored ones, saved by %s."
+    _log.debug(message, len(matches.copies), expected, stored, saved_by)
+    if any(matches.prefixes):
+        _log.debug("The checkpoint has %r where the model has %r.", *matches.prefixes)
 
 
 def _refuse_real_model(targets: Sequence[Target]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from hyperinit.checkpoint.stored.tensors import StoredTensor, concat, recipe_of
+from hyperinit.checkpoint.stored.tensors import StoredTensor, concat, recipe_of, with_new_axis
 from hyperinit.core.dtypes import Array, DType, as_dtype, is_floating
 from hyperinit.core.recipes.kinds import Constant, Replay, Values, cast
 from hyperinit.platforms.torch.arrays import as_array, as_tensor, torch_dtype
@@ -86,7 +86,7 @@ def _squeeze(tensor: StoredTensor, dims: int | list[int] | None = None) -> Store
 
 
 def _unsqueeze(tensor: StoredTensor, dim: int) -> StoredTensor:
-    return tensor[(*[slice(None)] * (dim % (len(tensor.shape) + 1)), None)]
+    return with_new_axis(tensor, dim % (len(tensor.shape) + 1))
 
 
 def _to_copy(tensor: StoredTensor, dtype: Any = None, **_: object) -> StoredTensor:

@@ -72,7 +72,8 @@ def test_equal_claims(tmp_path, other):
 @pytest.mark.parametrize(
     "names",
     [
-        "model.safetensors pytorch_model.bin",
+        "model.safetensors model_state.pdparams",
+        "pytorch_model.bin pytorch_model.bin.index.json",
         "model.safetensors model.safetensors.index.json",
         "model.safetensors adapter_model.safetensors",
         "model.safetensors.index.json model-1-of-2.safetensors",
@@ -87,6 +88,24 @@ def test_a_weaker_claim_is_named(tmp_path, names):
     with pytest.warns(HyperinitWarning, match=f"Reading '{right}', and not '{wrong}'\\."):
         assert_holds(open_checkpoint(filled(tmp_path, right, wrong)), RIGHT)
     assert_holds(open_checkpoint(tmp_path / right), RIGHT)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "model.safetensors pytorch_model.bin rust_model.ot",
+        "model.safetensors.index.json pytorch_model-1-of-1.bin",
+        "pytorch_model.bin rust_model.ot",
+    ],
+)
+def test_the_hubs_twins_are_only_logged(tmp_path, caplog, names):
+    right, *twins = names.split()
+    with caplog.at_level("DEBUG", "hyperinit"):
+        assert_holds(open_checkpoint(filled(tmp_path, right, *twins)), RIGHT)
+    assert all(twin in caplog.text for twin in twins)
+    write(tmp_path, "best.pt", WRONG)
+    with pytest.warns(HyperinitWarning, match=r"and not 'best\.pt'\."):
+        open_checkpoint(tmp_path)
 
 
 def test_an_index_of_the_one_file_is_no_rival(tmp_path):

@@ -7,11 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hyperinit.checkpoint.stored.chunks import assemble
+from hyperinit import Mesh, Shard, ShardPlan, StoredTensor, load
+from hyperinit.checkpoint.stored.chunks import Chunks, Tiling, assemble
 from hyperinit.core.errors import CheckpointError
 from hyperinit.core.layout import boxes
 from hyperinit.core.recipes.base import Context
+from hyperinit.core.recipes.indexing import read_index
 from hyperinit.core.recipes.kinds import Values
+from tests import toy
+from tests.checkpoint.loading.toys import model_for
 
 
 @st.composite
@@ -47,6 +51,35 @@ def test_accepted_exactly_if_each_element_is_covered_once(data):
     else:
         with pytest.raises(CheckpointError, match="chunks of 'w' overlap"):
             assemble("file", "w", shape, whole.dtype, chunks)
+
+
+@given(st.data())
+def test_a_part_is_read_from_chunks_that_are_made_on_demand(data):
+    whole = np.arange(30).reshape(5, 6)
+    tiles = data.draw(tilings(boxes.whole(whole.shape)))
+    listed = [(tuple(span.start for span in tile), boxes.shape_of(tile)) for tile in tiles]
+    tiling = Tiling("file", "w", whole.shape, listed)
+    source = Chunks(tiling, whole.dtype, lambda n: Values(whole[boxes.index_of(tiles[n])]))
+    index = tuple(data.draw(st.slices(n).filter(lambda s: (s.step or 1) > 0)) for n in whole.shape)
+    part = read_index(source, index).transpose((1, 0))
+    np.testing.assert_array_equal(part.compute(Context()), whole[index].T)
+    np.testing.assert_array_equal(source.compute(Context()), whole)
+
+
+def test_a_rank_does_not_make_the_others_chunks(monkeypatch):
+    toy.register(monkeypatch)
+    made = []
+
+    def chunk(number):
+        made.append(number)
+        return Values(np.full(2, number, "float32"))
+
+    tiling = Tiling("file", "w", (512,), [((2 * n,), (2,)) for n in range(256)])
+    stored = {"w": StoredTensor(Chunks(tiling, np.dtype("float32"), chunk))}
+    model = model_for({"w": np.zeros(512, "float32")})
+    load(model, stored, plan=ShardPlan(Mesh(dp=128), {"w": Shard(0)}, rank=50))
+    assert model["w"].tolist() == [100, 100, 101, 101]
+    assert len(made) <= 4
 
 
 @pytest.mark.parametrize(

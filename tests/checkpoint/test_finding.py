@@ -1,5 +1,6 @@
 """Paths, folders, indexes, and a plugin's format."""
 
+import gc
 import json
 import os
 import shutil
@@ -196,3 +197,13 @@ def test_formats_are_imported_only_to_open_a_checkpoint():
 
 def test_fuzz(folder):
     fuzz(folder / INDEX)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(tmp_path, enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        assert_refused(tmp_path, "no checkpoint")
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

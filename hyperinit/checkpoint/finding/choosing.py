@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import re
 from collections.abc import Sequence
 
@@ -15,8 +16,11 @@ from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.stored.contents import Contents
 from hyperinit.core.errors import CheckpointError, listing, warn
 
+_log = logging.getLogger(__name__)
+
 _MAX_LOOKED_AT = 64  # rivals in one folder, each of which may cost a request
 _SMALL_BYTES = 1 << 20
+_TWINS = {"pytorch_model.bin", "tf_model.h5", "flax_model.msgpack", "rust_model.ot"}
 # What PyTorch, Paddle, Megatron, DeepSpeed and LLaMA2-Accessory save beside the ranks' weights.
 _BESIDE_RANKS = re.compile(
     r".*\.metadata|common\.pt|.*_states\.pt|.*\.(optimizer|other)\.pth|rank-specific.*"
@@ -70,9 +74,15 @@ def warn_of_rivals(
 ) -> None:
     """Name the other checkpoints. Only now is it known which files belong to the chosen one."""
     others = [c for c in candidates if c is not chosen and c.standing < Standing.USUAL_VARIANT]
+    used = set(map(str, (*chosen.paths, *contents.shards)))
+    others = [each for each in others if each.format or str(each.paths[0]) not in used]
+    if twins := [each for each in others if _are_twins(chosen, each)]:
+        _log.debug("Reading %r, and not %s.", chosen.name, listing(each.name for each in twins))
+        others = [each for each in others if each not in twins]
     if not others:
         return
-    used = {*contents.files, *map(str, _files(chosen))}
+    if chosen.format or contents.format not in USUAL_NAMES.values():
+        used.update(contents.files)  # Such a format reads files that were not chosen by name.
     if chosen.format:  # Ranks that hold only replicas are not among the used files.
         own = {_unnumbered(path.rpartition("/")[2]) for path in used}
         others = [
@@ -88,6 +98,12 @@ def warn_of_rivals(
             f"{contents.folder} holds more than one checkpoint. Reading {what}, and not "
             f"{listing(rivals, 3)}. To choose, give the path of a file or an index."
         )
+
+
+def _are_twins(chosen: Candidate, other: Candidate) -> bool:
+    """The hub's repositories hold one model in several formats, which transformers passes over."""
+    twins = _TWINS - {chosen.title}
+    return chosen.title in ("model.safetensors", "pytorch_model.bin") and other.title in twins
 
 
 def _unnumbered(name: str) -> str:

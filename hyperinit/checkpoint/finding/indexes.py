@@ -10,7 +10,11 @@ from hyperinit.checkpoint.io.damage import damaged, read_json
 from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.stored.contents import Contents
 from hyperinit.checkpoint.stored.nesting import Keys
+from hyperinit.checkpoint.stored.tensor_parallel import Parts
+from hyperinit.checkpoint.stored.tensors import StoredTensor
 from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, listing
+from hyperinit.core.filling.threads import reads_in_flight
+from hyperinit.core.filling.workers import Workers
 
 
 def is_index(file: CheckpointPath) -> bool:
@@ -25,7 +29,7 @@ def _weight_map(index: CheckpointPath) -> dict[str, str]:
             f"{index} is JSON without a 'weight_map', so it is not the index of a checkpoint. "
             "Give the path of the weights or of their folder."
         )
-    if not isinstance(weight_map, dict) or {type(v) for v in weight_map.values()} != {str}:
+    if not isinstance(weight_map, dict) or {*map(type, weight_map.values())} != {str}:
         raise damaged(index, "its 'weight_map' does not map names to files")
     return weight_map
 
@@ -46,19 +50,24 @@ def read_indexed(index: CheckpointPath, read: Callable[[CheckpointPath], Content
             f"{index} lists files that are missing: {listing(file.name for file in missing)}. "
             "Copy or download them."
         )
-    shards = {where: read(file) for where, file in files.items()}
-    held = {where: {".".join(keys) for keys in shard.tensors} for where, shard in shards.items()}
+    shards = dict(zip(files, _read_all(read, list(files.values())), strict=True))
+    places = {name: str(path) for name, path in paths.items()}
+    listed: dict[str, list[str]] = {where: [] for where in files}
     for name, file in weight_map.items():
-        if name not in held[str(paths[file])]:
-            raise CheckpointError(
-                f"{index} says that {name[:200]!r} is in {paths[file]}, but it is not. The files "
-                "are mixed up, or from different saves: copy or download them again."
-            )
-    # A file may hold more than the index says, but not in place of another file's tensor.
-    homes = {name: str(paths[file]) for name, file in weight_map.items()}
+        listed[places[file]].append(name)
     for where, shard in shards.items():
-        own = {k: t for k, t in shard.tensors.items() if homes.get(".".join(k), where) == where}
-        shards[where] = replace(shard, tensors=own)
+        held = set(map(".".join, shard.tensors))
+        if not held.issuperset(listed[where]):
+            lost = next(name for name in listed[where] if name not in held)
+            raise CheckpointError(
+                f"{index} says that {lost[:200]!r} is in {files[where]}, but it is not. The "
+                "files are mixed up, or from different saves: copy or download them again."
+            )
+        # A file may hold more than the index says, but not in place of another file's tensor.
+        if len(held) > len(listed[where]):
+            others = held.difference(listed[where]) & weight_map.keys()
+            own = {k: each for k, each in shard.tensors.items() if ".".join(k) not in others}
+            shards[where] = replace(shard, tensors=own)
     return _merged(index, list(shards.values()))
 
 
@@ -79,18 +88,33 @@ def read_numbered(
             f"{folder} should hold {count} shards, but their numbers are {sorted(numbers)}. "
             "Remove those that are repeated, or left from another save."
         )
-    return _merged(folder, list(map(read, files)))
+    return _merged(folder, _read_all(read, files))
+
+
+def _read_all(
+    read: Callable[[CheckpointPath], Contents], files: Sequence[CheckpointPath]
+) -> list[Contents]:
+    """A header costs several requests, so a server is asked for several files at once."""
+    if len(files) == 1 or files[0]._local:
+        return list(map(read, files))
+    with Workers(reads_in_flight()) as pool:
+        return list(pool.map(read, files))
 
 
 def _merged(where: CheckpointPath, shards: Sequence[Contents]) -> Contents:
-    homes: dict[Keys, Contents] = {}
+    tensors: dict[Keys, StoredTensor | Parts] = {}
     for shard in shards:
-        for keys in shard.tensors:
-            if keys in homes:
-                raise CheckpointError(
-                    f"{'.'.join(keys)!r} is both in {homes[keys].where} and in {shard.where}. A "
-                    "shard is repeated, or left from another save: copy or download them again."
-                )
-            homes[keys] = shard
-    tensors = {keys: shard.tensors[keys] for keys, shard in homes.items()}
-    return replace(shards[0], where=where, tensors=tensors)
+        expected = len(tensors) + len(shard.tensors)
+        tensors.update(shard.tensors)
+        if len(tensors) < expected:
+            keys, home = next(
+                (keys, earlier)
+                for earlier in shards
+                for keys in shard.tensors
+                if keys in earlier.tensors
+            )
+            raise CheckpointError(
+                f"{'.'.join(keys)!r} is both in {home.where} and in {shard.where}. A shard is "
+                "repeated, or left from another save: copy or download them again."
+            )
+    return Contents(where, shards[0].format, tensors, tuple(shard.where for shard in shards))

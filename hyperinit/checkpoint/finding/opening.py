@@ -14,10 +14,12 @@ from hyperinit.checkpoint.formats.interface import CheckpointFormat
 from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.stored.contents import Contents
 from hyperinit.core.errors import UsageError
+from hyperinit.core.filling.garbage import pausing_collection
 
 _log = logging.getLogger(__name__)
 
 
+@pausing_collection
 def read_contents(
     path: CheckpointPath, formats: Sequence[CheckpointFormat], wanted: str | None = None
 ) -> Contents:

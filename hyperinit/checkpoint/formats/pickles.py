@@ -149,11 +149,16 @@ class PickleReader:
         stream.seek(start)
         self._stack = Items()
         self._marked: list[Items] = []
-        self._memo: dict[int, Any] = {}
+        # Since protocol 4 values are numbered in order. Before, a file chooses any numbers.
+        self._memo: list[Any] | dict[int, Any] = []
 
     def read(self) -> Any:
         """The next pickle's value."""
-        self._stack, self._marked, self._memo = Items(), [], {}
+        self._stack, self._marked, self._memo = Items(), [], []
+        self._run()
+        return self._stack.pop()
+
+    def _run(self) -> None:
         read = self._stream.read
         while (opcode := read(1)) != pickle.STOP:
             if make := _VALUES.get(opcode):
@@ -165,7 +170,6 @@ class PickleReader:
                 raise damaged(self._file, f"its pickle has the unknown instruction {opcode!r}")
             else:
                 raise self._ends_early(1)
-        return self._stack.pop()
 
     def _ends_early(self, missing: int) -> Exception:
         if self._origin + self._end == self._file.size:
@@ -224,7 +228,15 @@ class PickleReader:
         top, self._stack = self._stack, self._marked.pop()
         return top
 
+    def _remember_next(self) -> None:
+        if isinstance(self._memo, list):
+            self._memo.append(self._stack[-1])
+        else:
+            self._remember(len(self._memo))
+
     def _remember(self, index: int) -> None:
+        if isinstance(self._memo, list):
+            self._memo = dict(enumerate(self._memo))
         self._memo[index] = self._stack[-1]
 
     def _extend(self, items: Items) -> None:
@@ -325,7 +337,7 @@ _ACTIONS: dict[bytes, Callable[[PickleReader], object]] = {
     pickle.MARK: PickleReader._mark,
     pickle.POP: lambda r: r._stack.pop(),
     pickle.POP_MARK: PickleReader._pop_marked,
-    pickle.MEMOIZE: lambda r: r._remember(len(r._memo)),
+    pickle.MEMOIZE: PickleReader._remember_next,
     pickle.BINPUT: lambda r: r._remember(r._number(1)),
     pickle.LONG_BINPUT: lambda r: r._remember(r._number(4)),
     pickle.APPEND: lambda r: r._extend(r._pop(1)),
@@ -333,5 +345,5 @@ _ACTIONS: dict[bytes, Callable[[PickleReader], object]] = {
     pickle.ADDITEMS: lambda r: r._extend(r._pop_marked()),
     pickle.SETITEM: lambda r: r._update(r._pop(2)),
     pickle.SETITEMS: lambda r: r._update(r._pop_marked()),
-    pickle.BUILD: PickleReader._build,
+    pickle.BUILD: lambda r: r._build(),
 }

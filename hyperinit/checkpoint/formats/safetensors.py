@@ -5,16 +5,19 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from operator import itemgetter
 from typing import Any
 
 from hyperinit.checkpoint.formats.checksums import Record, in_record
 from hyperinit.checkpoint.formats.interface import CheckpointFormat
 from hyperinit.checkpoint.io.damage import damaged, parsing, read_json
 from hyperinit.checkpoint.io.paths import CheckpointPath
-from hyperinit.checkpoint.io.ranges import quantised
-from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of, sizes, stored_at
+from hyperinit.checkpoint.io.ranges import FileRange, quantised, row_major
+from hyperinit.checkpoint.stored.tensors import StoredTensor, all_sizes, sizes
+from hyperinit.core.dtypes import DType, as_dtype
 from hyperinit.core.errors import CheckpointError
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.core.recipes.base import Recipe
@@ -34,6 +37,7 @@ DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
+_PADDLES_DTYPES = DTYPES | {"U16": "bfloat16"}  # as it spells that for NumPy
 # By the metadata's "format".
 _SAVERS = {"pt": "torch", "pd": "paddle", "paddle": "paddle", "ms": "mindspore"}
 _WEIGHT = re.compile(r"(weight|bias|lora_[AB])$")
@@ -67,18 +71,18 @@ def read_with_metadata(
         header = read_json(file, 8, start - 8)
         metadata = header.pop("__metadata__", None) or {}
         saved_by = saved_by or _saver(file, header, metadata)
-        spans = {n: sizes(file, e["data_offsets"], bounded=False) for n, e in header.items()}
-        _check_back_to_back(file, spans, start)
-        for name, entry in header.items():
-            if metadata.get(name) == "Int4":  # how MindSpore marks two values in each byte
-                entry["dtype"] = "Int4"
-            elif entry["dtype"] == "U16" and saved_by == "paddle" and SAVED_BY_KEY not in metadata:
-                entry["dtype"] = "BF16"  # as Paddle spells it for NumPy
-        recipes = {name: _recipe(file, name, entry, start) for name, entry in header.items()}
+        spans = all_sizes(file, [each["data_offsets"] for each in header.values()])
+        _check_back_to_back(file, spans, header, start)
+        # MindSpore marks two values in each byte so.
+        for name in header.keys() & {name for name, mark in metadata.items() if mark == "Int4"}:
+            header[name]["dtype"] = "Int4"
+        bfloat16_as_u16 = saved_by == "paddle" and SAVED_BY_KEY not in metadata
+        recipes = _recipes(file, header, start, _PADDLES_DTYPES if bfloat16_as_u16 else DTYPES)
         if with_checksum and (crc := str(metadata.get("crc_num"))).isdecimal():
             record = _NamesAndValues(file, range(start, file.size), "tensors", int(crc), header)
-            recipes = {name: in_record(recipe, record) for name, recipe in recipes.items()}
-        return {name: StoredTensor(each, saved_by) for name, each in recipes.items()}, metadata
+            recipes = (in_record(recipe, record) for recipe in recipes)
+        tensors = [StoredTensor(recipe, saved_by) for recipe in recipes]
+        return dict(zip(header, tensors, strict=True)), metadata
 
 
 def corners_in(file: CheckpointPath, metadata: dict[str, Any]) -> dict[str, Shape]:
@@ -126,10 +130,10 @@ class _NamesAndValues(Record):
 
 
 def _check_back_to_back(
-    file: CheckpointPath, spans: dict[str, tuple[int, ...]], data_start: int
+    file: CheckpointPath, spans: Sequence[Shape], names: Iterable[str], data_start: int
 ) -> None:
     end = 0
-    for name, (start, stop) in sorted(spans.items(), key=lambda item: item[1]):
+    for (start, stop), name in sorted(zip(spans, names, strict=True), key=itemgetter(0)):
         if start != end or stop < start:
             fault = "overlap those of another tensor" if start < end else "are misplaced"
             raise damaged(file, f"the bytes of {name[:200]!r} {fault}")
@@ -139,11 +143,26 @@ def _check_back_to_back(
         raise damaged(file, f"it has {file.size} bytes, and its header covers {data_start + end}")
 
 
-def _recipe(file: CheckpointPath, name: str, entry: Any, data_start: int) -> Recipe:
-    shape, (start, stop) = sizes(file, entry["shape"]), entry["data_offsets"]
-    if entry["dtype"] not in DTYPES:
-        return quantised(file, shape, str(entry["dtype"])[:40])
-    tensor = stored_at(file, data_start + start, shape, DTYPES[entry["dtype"]])
-    if math.prod(shape) * tensor.dtype.itemsize != stop - start:
-        raise damaged(file, f"{name[:200]!r} has {stop - start} bytes for the shape {shape}")
-    return recipe_of(tensor)
+def _recipes(
+    file: CheckpointPath, header: dict[str, Any], data_start: int, dtypes: Mapping[str, str]
+) -> Iterator[Recipe]:
+    """Their spans are known to lie inside the file."""
+
+    @cache  # A file has hundreds of tensors, of a few kinds.
+    def layout(shape: Shape, spelling: str) -> tuple[Shape, DType | None, Shape, int]:
+        shape = sizes(file, shape)
+        if spelling not in dtypes:
+            return shape, None, (), 0
+        dtype = as_dtype(dtypes[spelling])
+        return shape, dtype, row_major(shape, dtype.itemsize), math.prod(shape) * dtype.itemsize
+
+    shapes = all_sizes(file, [each["shape"] for each in header.values()])
+    for (name, entry), given in zip(header.items(), shapes, strict=True):
+        shape, dtype, strides, size = layout(given, entry["dtype"])
+        start, stop = entry["data_offsets"]
+        if dtype is None:
+            yield quantised(file, shape, str(entry["dtype"])[:40])
+        elif size == stop - start:
+            yield FileRange(file, data_start + start, shape, dtype, strides)
+        else:
+            raise damaged(file, f"{name[:200]!r} has {stop - start} bytes for the shape {shape}")

@@ -32,11 +32,12 @@ class Object(NamedTuple):
 
 def listed_in(metadata: Any, file: CheckpointPath) -> dict[Keys, Object]:
     nesting, data_file = metadata.get("planner_data"), cache(file.parent.__truediv__)
+    entries = metadata["state_dict_metadata"].items()
+    names = {name for name, each in entries if maker_of(each, "torch") == "BytesStorageMetadata"}
     found = {}
     for index, place in metadata["storage_data"].items():
-        name, at = index.state["fqn"], place.state
-        entry = metadata["state_dict_metadata"].get(name)
-        if maker_of(entry, "torch") == "BytesStorageMetadata":
+        if (name := index.state["fqn"]) in names:
+            at = place.state
             start, length = sizes(file, [at["offset"], at["length"]], bounded=False)
             keys = keys_of(name, nesting.get(name) if isinstance(nesting, dict) else None)
             found[keys] = Object(data_file(at["relative_path"]), range(start, start + length))

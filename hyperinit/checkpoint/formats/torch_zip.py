@@ -16,8 +16,8 @@ from hyperinit.checkpoint.formats.torch_tensors import Saved, big_endian
 from hyperinit.checkpoint.io.damage import damaged
 from hyperinit.checkpoint.io.paths import CheckpointPath, cut_off, stream
 from hyperinit.core.errors import CheckpointError
+from hyperinit.core.filling.threads import reads_in_flight
 from hyperinit.core.filling.workers import Workers
-from hyperinit.core.recipes.external import REMOTE_THREADS
 
 _FIRST_ENTRY = re.compile(rb"PK\x03\x04.{26}[^/]*/(data|version|byteorder|\.format|\.data)", re.S)
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -124,5 +124,5 @@ def _read_pickle(record: Record) -> Any:
 def read_each(file: CheckpointPath, offsets: Sequence[int], size: int) -> list[bytes]:
     if file._local:
         return [file.read(offset, size) for offset in offsets]
-    with Workers(REMOTE_THREADS) as pool:
+    with Workers(reads_in_flight()) as pool:
         return list(pool.map(lambda offset: file.read(offset, size), offsets))

@@ -31,15 +31,15 @@ def dequantized_for(targets: Sequence[Target], entries: Mapping[str, Any]) -> di
             del result[key]
         elif not endings.intersection(map(_ending, own_scales)):
             result[key] = StoredTensor(values, saver_of(stored[key]))
-    if count := sum(each is not entries.get(key) for key, each in result.items()):
+    if _log.isEnabledFor(logging.DEBUG) and (count := len(result.items() - entries.items())):
         _log.debug("%d stored tensors will be dequantised.", count)
     return result
 
 
 def _ending(name: str) -> str:
     """Enough of a name to tell a quantiser's scale from a norm's, whatever its prefix."""
-    *layers, leaf = name.split(".")
-    return ".".join([*layers[-1:], leaf]) if leaf == "scale" else leaf
+    leaf = name.rpartition(".")[2]
+    return ".".join(name.split(".")[-2:]) if leaf == "scale" else leaf
 
 
 def scales_among(keys: Iterable[str]) -> dict[str, str]:

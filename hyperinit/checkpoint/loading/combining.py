@@ -112,6 +112,8 @@ def same_values(first: Recipe, second: Recipe, reads: list[int]) -> bool:
 
 def same_bytes(first: Recipe, second: Recipe) -> bool:
     """Whether both are read from one place, so that nothing need be compared."""
+    if first is second:
+        return True
     return first.shape == second.shape and _whereabouts(first) == _whereabouts(second)
 
 

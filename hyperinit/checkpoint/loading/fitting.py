@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeAlias
 
-from hyperinit.checkpoint.io.ranges import unreadable_in
+from hyperinit.checkpoint.io.ranges import Unreadable
 from hyperinit.checkpoint.loading import casting
 from hyperinit.checkpoint.loading.combining import HeldPart, Opaque, same_values, sample_of
 from hyperinit.checkpoint.loading.conventions import (
@@ -16,6 +16,7 @@ from hyperinit.checkpoint.loading.conventions import (
 )
 from hyperinit.checkpoint.loading.names import Copy, Matches
 from hyperinit.checkpoint.loading.orienting import Misfit, Orienter
+from hyperinit.checkpoint.stored.chunks import Chunks
 from hyperinit.checkpoint.stored.tensor_parallel import Parts, join_all, split_dims
 from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of, saver_of, scaling_of
 from hyperinit.core.errors import UsageError, listing, warn
@@ -38,6 +39,19 @@ def untied(first: str, second: str) -> str:
 
 def saver_in(entry: Entry) -> str | None:
     return saver_of(entry.tensors[0] if isinstance(entry, Parts) else entry)
+
+
+def _rarities_in(recipe: Recipe) -> list[Recipe]:
+    """The steps that may stop a load. Stacked experts have thousands of others."""
+    found, stack = {recipe: None}, [recipe]
+    while stack:
+        if not isinstance(step := stack.pop(), Chunks):  # Those are plain ranges of files.
+            for each in step.inputs:
+                if each not in found:
+                    found[each] = None
+                    stack.append(each)
+    kinds = {kind for kind in {*map(type, found)} if issubclass(kind, Unreadable | HeldPart)}
+    return [step for step in found if type(step) in kinds] if kinds else []
 
 
 @dataclass
@@ -65,11 +79,14 @@ class Fitter:
     def fitted(self, target: Target, copy: Copy) -> Recipe:
         """The whole stored tensor in the model's orientation. Its shape may not be the model's."""
         entry = self.entries[copy.key]
+        rarities: list[Recipe] = []
         for stored in entry.tensors if isinstance(entry, Parts) else [entry]:
-            self._check_values(target, copy.key, stored)
+            rarities += _rarities_in(recipe_of(stored))
+            self._check_values(target, copy.key, stored, rarities)
         whole = self._joined(target, copy, entry) if isinstance(entry, Parts) else entry
         recipe = self.orienter.oriented(target, copy, whole)
-        held = next((each for each in walk(recipe) if isinstance(each, HeldPart)), None)
+        steps = walk(recipe) if rarities else ()
+        held = next((each for each in steps if isinstance(each, HeldPart)), None)
         if held and not (
             recipe is held
             and not self.defer
@@ -117,11 +134,14 @@ class Fitter:
         """For tensors that each of several tensor-parallel files holds whole."""
         join_all(self._dims, Context(reads=self.reads))
 
-    def _check_values(self, target: Target, key: str, stored: StoredTensor) -> None:
+    def _check_values(
+        self, target: Target, key: str, stored: StoredTensor, rarities: Sequence[Recipe]
+    ) -> None:
         recipe = recipe_of(stored)
         info = target.info
         copied = isinstance(recipe, Opaque) and self.backend._is_opaque(info.tensor)
-        if not copied and (cause := unreadable_in(recipe) or unknown_in(recipe)):
+        unreadable = next((each for each in rarities if isinstance(each, Unreadable)), None)
+        if not copied and (cause := unreadable or unknown_in(recipe)):
             raise Misfit(f"{key!r} {cause.reason}")
         try:
             self.backend._check_load(info, recipe.tensor if isinstance(recipe, Opaque) else None)

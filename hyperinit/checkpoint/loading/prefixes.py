@@ -42,7 +42,10 @@ class Bridge:
 
 def bridge(names: Mapping[str, Hashable], keys: Collection[str]) -> Bridge:
     """Find the prefixes that pair the most tensors. ``names`` gives the tensor of each name."""
-    unwrapped = _unwrapped(keys, _WRAPPERS.difference(*(name.split(".") for name in names)))
+    unwrapped = _unwrapped(keys, _wrappers_in(keys) - _wrappers_in(names))
+    as_they_are = {name: unwrapped[name] for name in names if name in unwrapped}
+    if not _may_pair_more(names, as_they_are, unwrapped):
+        return Bridge(as_they_are)
     found = _pairings(names, unwrapped)
     count = {each: len({names[name] for name in pairs}) for each, pairs in found.items()}
     # ``ema.`` does not stand for ``model.`` in a checkpoint that has both.
@@ -50,15 +53,28 @@ def bridge(names: Mapping[str, Hashable], keys: Collection[str]) -> Bridge:
     choices = (p for p in found if p.model not in heads or _are_nested(p))
     best = max(choices, key=lambda p: (count[p], _is_container(p), -len(p.stored + p.model)))
     if best == Prefixes() or _is_chance(best, count[best], names, unwrapped):
-        result = Bridge(found[Prefixes()])
-    else:
-        result = _with_the_rest(best, count[best], found, names)
+        return Bridge(as_they_are)
+    result = _with_the_rest(best, count[best], found, names)
     result.pairs = {name: unwrapped[key] for name, key in result.pairs.items()}
     return result
 
 
+def _may_pair_more(names: Mapping[str, Hashable], pairs: _Pairs, keys: Collection[str]) -> bool:
+    """No prefix helps a tensor unless some key ends as one of its names does."""
+    paired = {names[name] for name in pairs}
+    leaves = {name.rpartition(".")[2] for name in names if names[name] not in paired}
+    return bool(leaves) and not leaves.isdisjoint(key.rpartition(".")[2] for key in keys)
+
+
+def _wrappers_in(names: Collection[str]) -> set[str]:
+    text = f".{'.'.join(names)}."
+    return {wrapper for wrapper in _WRAPPERS if f".{wrapper}." in text}
+
+
 def _unwrapped(keys: Collection[str], wrappers: set[str]) -> dict[str, str]:
     """Each key, by its form without wrappers. Keys that would then be alike stay as they are."""
+    if not wrappers:
+        return {key: key for key in keys}
     short = {key: ".".join(s for s in key.split(".") if s not in wrappers) for key in keys}
     uses = Counter(short.values())
     return {form if uses[form] == 1 else key: key for key, form in short.items()}

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, ItemsView, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.io.ranges import files_of
 from hyperinit.checkpoint.stored.nesting import Keys, dotted, flatten, weights_in
-from hyperinit.checkpoint.stored.scales import with_scales
+from hyperinit.checkpoint.stored.scales import with_scales, with_scales_later
 from hyperinit.checkpoint.stored.tensor_parallel import Parts, join_all, matches, split_dims
 from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of
 from hyperinit.core.errors import UnknownNameError, UsageError, listing, warn
+from hyperinit.core.filling.garbage import pausing_collection
 from hyperinit.core.recipes.base import Context
 from hyperinit.core.recipes.kinds import Values
 
@@ -26,6 +28,7 @@ class Contents:
     where: CheckpointPath
     format: str
     tensors: Mapping[Keys, StoredTensor | Parts]
+    shards: tuple[CheckpointPath, ...] = ()  # the files of an index, or a numbered set
 
     @property
     def folder(self) -> CheckpointPath:
@@ -52,11 +55,12 @@ class Contents:
 class Checkpoint(Mapping[str, StoredTensor]):
     """Stored tensors by their dotted names."""
 
+    @pausing_collection
     def __init__(self, contents: Contents, split: Mapping[str, int | None]) -> None:
         self._contents = contents
         self._nested = _joined(contents, split)
         named = dotted(self._nested, contents.where)
-        self._tensors: dict[str, StoredTensor] = _with_scales(named, contents)
+        self._tensors = with_scales_later(named, partial(_with_scales, named, contents))
 
     def __getitem__(self, name: str) -> StoredTensor:
         if name not in self._tensors:
@@ -66,6 +70,9 @@ class Checkpoint(Mapping[str, StoredTensor]):
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
 
+    def items(self) -> ItemsView[str, StoredTensor]:
+        return self._tensors.items()
+
     def __len__(self) -> int:
         return len(self._tensors)
 
@@ -73,10 +80,12 @@ class Checkpoint(Mapping[str, StoredTensor]):
         return f"<{len(self)} tensors in {self._contents.where} ({self._contents.format})>"
 
 
-def _joined(contents: Contents, split: Mapping[str, int | None]) -> dict[Keys, StoredTensor]:
+def _joined(contents: Contents, split: Mapping[str, int | None]) -> Mapping[Keys, StoredTensor]:
     everything = [entry for entry in contents.tensors.values() if isinstance(entry, Parts)]
+    if not everything:
+        return cast("Mapping[Keys, StoredTensor]", contents.tensors)
     unused = [each for each in split if not any(matches(p.name, each) for p in everything)]
-    if unused and everything:
+    if unused:
         warn(f"No tensor in {contents.where} matches {listing(unused)} in split=.")
     dims = split_dims(everything, split)
     if unknown := [parts.name for parts in everything if parts not in dims]:

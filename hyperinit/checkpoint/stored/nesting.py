@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -33,6 +34,8 @@ def flatten(tree: object, where: object, tensor_of: Callable[[Any], T | None]) -
 
     ``tensor_of`` gives ``None`` for anything else. A tuple as a key stands for nested keys.
     """
+    if isinstance(tree, dict) and _is_flat(tree):
+        return dict(zip(zip(tree), tree.values(), strict=True))
     found: dict[Keys, T] = {}
     holds_tensors: dict[int, bool] = {}  # by id; False also while a container is being visited
     kept = []  # so that no id is used twice
@@ -65,6 +68,12 @@ def flatten(tree: object, where: object, tensor_of: Callable[[Any], T | None]) -
     return found
 
 
+def _is_flat(tree: Mapping[Any, Any]) -> bool:
+    """Whether it only maps names to stored tensors, as most formats' results do."""
+    kinds = {*map(type, tree)}, {*map(type, tree.values())}
+    return kinds == ({str}, {StoredTensor}) and max(map(len, tree)) <= MAX_NAME_LENGTH
+
+
 def _is_name(key: object) -> bool:
     return isinstance(key, str | int | float | tuple)
 
@@ -91,11 +100,10 @@ def _named_twice(where: object, name: str) -> CheckpointError:
 
 
 def dotted(tensors: Mapping[Keys, T], where: object) -> dict[str, T]:
-    named: dict[str, T] = {}
-    for keys, tensor in tensors.items():
-        if (name := ".".join(keys)) in named:
-            raise _named_twice(where, name)
-        named[name] = tensor
+    named = dict(zip(map(".".join, tensors), tensors.values(), strict=True))
+    if len(named) < len(tensors):
+        uses = Counter(map(".".join, tensors))
+        raise _named_twice(where, next(name for name in uses if uses[name] > 1))
     return named
 
 
@@ -106,8 +114,11 @@ def weights_in(tensors: Mapping[Keys, T], where: object, wanted: Collection[str]
     """
     in_state_dicts = [keys for keys, each in tensors.items() if not isinstance(each, Incidental)]
     root = _weights_root(in_state_dicts)
-    if not root and len(tensors) - len(in_state_dicts) > sum(len(k) == 1 for k in in_state_dicts):
+    incidental = len(tensors) - len(in_state_dicts)
+    if not root and incidental and incidental > sum(len(keys) == 1 for keys in in_state_dicts):
         root = _weights_root(tensors)
+    if not root:
+        return dotted(tensors, where)
     inside = {keys[len(root) :]: t for keys, t in tensors.items() if keys[: len(root)] == root}
     beside = {
         next((key for key, own in zip(keys, root, strict=False) if key != own), "")

@@ -21,14 +21,14 @@ from hyperinit.checkpoint.stored.tensors import (
 )
 from hyperinit.core.dtypes import FLOAT32, is_float8, is_floating
 from hyperinit.core.errors import CheckpointError
+from hyperinit.core.filling.garbage import pausing_collection
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.core.recipes.base import Recipe
 from hyperinit.core.recipes.kinds import Unknown, unknown_in
 
 Entry = TypeVar("Entry")
 
-# In all of these, and in spite of "inv", the weight is the stored value times the scale.
-_SCALE_NAMES = ("{}_scale_inv", "{}_scale", "scale_{}")
+_A_SCALE = Scaling(None, ())
 _METHODS = ("fp8", "compressed-tensors", "fbgemm_fp8", "modelopt")
 _QUANTISERS_OWN = re.compile(r".*(scale|zero_point|g_idx).*|SCB|absmax", re.IGNORECASE)
 _OF_ACTIVATIONS = re.compile(r"(\w+_)?(input|output|activation|[qkv]|kv)_scale(_ub)?|scale_input")
@@ -49,37 +49,64 @@ def with_scales(
     ``folder`` is asked for the place of the config. ``doubt`` speaks against all of the scales.
     """
     tensors = {key: each for key, each in entries.items() if isinstance(each, StoredTensor)}
+    float8 = set(filter(is_float8, {each.dtype for each in tensors.values()}))
+    result: dict[str, Any] = dict(entries)
     quantised = [
         key
-        for key, each in tensors.items()
-        if is_float8(each.dtype) and not scaling_of(each) and not _is_quantisers_own(key)
+        for key, each in (tensors.items() if float8 else ())
+        if each.dtype in float8 and not scaling_of(each) and not _is_quantisers_own(key)
     ]
-    result: dict[str, Any] = dict(entries)
     if not quantised:
         return result
-    beside = _quantisers_own(tensors)
     named = {key: [name for name in _scale_names(key) if name in tensors] for key in quantised}
     claimed = {name for names in named.values() for name in names}
-    settings = functools.cache(lambda: _settings(folder()))
+    beside = _quantisers_own(key for key in tensors if key not in claimed and key not in named)
+    scheme = _Scheme(folder)
     for key, own in named.items():
-        tensor, layer = tensors[key], key.rpartition(".")[0]
-        near = [
-            name for name in (*beside.get(layer, ()), *beside.get(key, ())) if name not in claimed
-        ]
+        tensor = tensors[key]
+        near = [*beside.get(key.rpartition(".")[0], ()), *beside.get(key, ())]
         scales = own + [name for name in near if not _is_of_activations(name)]
         if not scales:
             continue
         try:
             if doubt:
                 raise _Doubt(doubt)
-            values = _scaled(key, tensor, {name: tensors[name] for name in scales}, settings)
+            if scales[1:]:
+                raise _Doubt(f"{scales[1]!r} belongs to it too, in a way that is not known")
+            if not own:
+                scheme.check_name(scales[0])
+            values = scheme.scaled(recipe_of(tensor), recipe_of(tensors[scales[0]]))
         except _Doubt as cause:
             values = Unknown(tensor.shape, FLOAT32, _refusal(tensor, scales[0], cause))
         else:
             for name in own + near:
-                result[name] = _marked(tensors[name], Scaling(None, ()))
+                result[name] = _marked(tensors[name], _A_SCALE)
         result[key] = _marked(tensor, Scaling(values, tuple(scales)))
     return result
+
+
+def with_scales_later(
+    tensors: dict[str, StoredTensor], pair: Callable[[], Mapping[str, StoredTensor]]
+) -> dict[str, StoredTensor]:
+    """What ``pair`` would give. It is called once a scale matters, which it does not to a shape."""
+    if not any(map(is_float8, {each.dtype for each in tensors.values()})):
+        return tensors
+    paired = functools.cache(pausing_collection(pair))
+    return {key: _NotYetPaired(each, key, paired) for key, each in tensors.items()}
+
+
+class _NotYetPaired(StoredTensor):
+    __slots__ = ("_key", "_paired")
+
+    def __init__(
+        self, tensor: StoredTensor, key: str, paired: Callable[[], Mapping[str, StoredTensor]]
+    ) -> None:
+        self._recipe, self._saved_by = tensor._recipe, tensor._saved_by
+        self._key, self._paired = key, paired
+
+    @property
+    def _scaling(self) -> Scaling | None:  # type: ignore[override]
+        return scaling_of(self._paired()[self._key])
 
 
 def _marked(tensor: StoredTensor, scaling: Scaling) -> StoredTensor:
@@ -103,8 +130,9 @@ def _quantisers_own(keys: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _scale_names(key: str) -> list[str]:
+    """With each of these, and in spite of "inv", the weight is the stored value times the scale."""
     layer, dot, leaf = key.rpartition(".")
-    return [layer + dot + name.format(leaf) for name in _SCALE_NAMES]
+    return [f"{key}_scale_inv", f"{key}_scale", f"{layer}{dot}scale_{leaf}"]
 
 
 def _refusal(tensor: StoredTensor, scale: str, doubt: object) -> str:
@@ -128,33 +156,38 @@ def _settings(folder: CheckpointPath | None) -> Mapping[str, Any]:
     return dict(settings)
 
 
-def _scaled(
-    key: str,
-    tensor: StoredTensor,
-    scales: Mapping[str, StoredTensor],
-    settings: Callable[[], Mapping[str, Any]],
-) -> Recipe:
-    (name, scale), *others = scales.items()
-    if others:
-        raise _Doubt(f"{others[0][0]!r} belongs to it too, in a way that is not known")
-    # A bare "scale" is a divisor in some tools.
-    bare = name.rpartition(".")[2] == "scale" and settings().get("quant_method") == "fp8"
-    if name not in _scale_names(key) and not bare:
-        raise _Doubt("that name does not say how the scale is applied")
-    if not is_floating(scale.dtype):
-        raise _Doubt(f"a scale of {scale.dtype} has no one meaning")
-    shape, counts = tensor.shape, scale.shape
-    if math.prod(counts) == 1:
-        counts = ()
-    if len(counts) == 1 and counts[0] in shape[1:] and not _is_per_row(settings()):
-        raise _Doubt("its shape does not say whether it scales rows or columns")
-    if len(counts) == 3 and counts[1] > 1 and settings().get("quant_method") == "fbgemm_fp8":
-        raise _Doubt("FBGEMM stores the scales of some experts' columns as if they were of rows")
-    counts = (*counts, *(1 for _ in shape[len(counts) :]))
-    block = _block(shape, counts, _stated_blocks(settings()))
-    if block is None:
-        raise _Doubt(f"the shapes {shape} and {scale.shape} do not tell which values share a scale")
-    return Scaled(recipe_of(tensor), recipe_of(scale).reshape(counts), block, shape)
+class _Scheme:
+    """How one checkpoint's scales apply. Its config is read only if it has any."""
+
+    def __init__(self, folder: Callable[[], CheckpointPath | None]) -> None:
+        self._settings = functools.cache(lambda: _settings(folder()))
+        self._blocks = functools.cache(self._find_blocks)  # Thousands of experts have one shape.
+
+    def check_name(self, name: str) -> None:
+        """For one that is not among `_scale_names`. A bare "scale" is a divisor in some tools."""
+        if name.rpartition(".")[2] != "scale" or self._settings().get("quant_method") != "fp8":
+            raise _Doubt("that name does not say how the scale is applied")
+
+    def scaled(self, codes: Recipe, scale: Recipe) -> Recipe:
+        if not is_floating(scale.dtype):
+            raise _Doubt(f"a scale of {scale.dtype} has no one meaning")
+        counts, block = self._blocks(codes.shape, scale.shape)
+        scale = scale if scale.shape == counts else scale.reshape(counts)
+        return Scaled(codes, scale, block, codes.shape)
+
+    def _find_blocks(self, shape: Shape, scales: Shape) -> tuple[Shape, Shape]:
+        """How many there are along each dimension, and their size."""
+        settings, counts = self._settings(), () if math.prod(scales) == 1 else scales
+        if len(counts) == 1 and counts[0] in shape[1:] and not _is_per_row(settings):
+            raise _Doubt("its shape does not say whether it scales rows or columns")
+        if len(counts) == 3 and counts[1] > 1 and settings.get("quant_method") == "fbgemm_fp8":
+            raise _Doubt(
+                "FBGEMM stores the scales of some experts' columns as if they were of rows"
+            )
+        counts = (*counts, *(1 for _ in shape[len(counts) :]))
+        if (block := _block(shape, counts, _stated_blocks(settings))) is None:
+            raise _Doubt(f"the shapes {shape} and {scales} do not tell which values share a scale")
+        return counts, block
 
 
 def _weight_schemes(settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -205,7 +238,8 @@ def unpacked(entries: Mapping[str, Entry]) -> dict[str, Any]:
     """The entries, with MXFP4's blocks and scales joined under the name of their tensor."""
     result: dict[str, Any] = dict(entries)
     for key, blocks in entries.items():
-        if not (match := _MXFP4.fullmatch(key)) or match["name"] in entries:
+        match = key.endswith("blocks") and _MXFP4.fullmatch(key)
+        if not match or match["name"] in entries:
             continue
         scales = entries.get(partner := f"{match['name']}{match['separator']}scales")
         if (

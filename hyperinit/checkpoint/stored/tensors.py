@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import operator
 import re
@@ -16,7 +18,7 @@ from hyperinit.checkpoint.io.ranges import FileRange, extent, row_major, unreada
 from hyperinit.core.dtypes import FLOAT32, Array, DType, as_dtype, is_floating
 from hyperinit.core.errors import CheckpointError, UsageError, UsageTypeError
 from hyperinit.core.layout.boxes import Shape
-from hyperinit.core.recipes.base import Context, Mosaic, Recipe
+from hyperinit.core.recipes.base import Axis, Context, Mosaic, Recipe
 from hyperinit.core.recipes.indexing import read_index
 from hyperinit.core.recipes.joining import concatenated, fit_together
 from hyperinit.core.recipes.kinds import Values
@@ -24,6 +26,7 @@ from hyperinit.core.recipes.kinds import Values
 MAX_DIMENSIONS = 32
 MAX_EXPANDED_BYTES = 64 << 20  # of a tensor whose strides repeat elements
 
+_MAX_SIZE = 1 << 58
 _PLAIN_DTYPES = re.compile(
     r"bool|u?int(8|16|32|64)|float(16|32|64)|bfloat16|complex(64|128)"
     r"|float8_(e4m3fn|e4m3fnuz|e5m2|e5m2fnuz|e8m0fnu)"
@@ -206,10 +209,19 @@ def sizes(file: CheckpointPath, values: object, *, bounded: bool = True) -> Shap
                 f"{MAX_DIMENSIONS}. Reshape it, and save it again."
             )
         found = tuple(int(v) for v in values if type(v) is int or isinstance(v, np.integer))
-        fits = len(found) == len(values) and all(0 <= size < 1 << 58 for size in found)
-        if fits and not (bounded and math.prod(filter(None, found)) >> 58):
+        fits = len(found) == len(values) and all(0 <= size < _MAX_SIZE for size in found)
+        if fits and not (bounded and math.prod(filter(None, found)) >= _MAX_SIZE):
             return found
     raise CheckpointError(f"{file} is damaged: it gives an impossible shape, stride or offset.")
+
+
+def all_sizes(file: CheckpointPath, rows: Sequence[Any]) -> list[Shape]:
+    """`sizes` of many rows, without a bound on their products. Good rows are checked at once."""
+    if {*map(type, rows)} <= {list, tuple} and max(map(len, rows), default=0) <= MAX_DIMENSIONS:
+        flat = [0, *itertools.chain.from_iterable(rows)]
+        if {*map(type, flat)} == {int} and min(flat) >= 0 and max(flat) < _MAX_SIZE:
+            return list(map(tuple, rows))
+    return [sizes(file, row, bounded=False) for row in rows]
 
 
 def known_dtype(name: str) -> DType | None:
@@ -228,6 +240,18 @@ def saver_of(tensor: StoredTensor) -> str | None:
 
 def scaling_of(tensor: StoredTensor) -> Scaling | None:
     return tensor._scaling
+
+
+def with_new_axis(tensor: StoredTensor, dim: int) -> StoredTensor:
+    """What indexing with ``None`` gives, at a fraction of the cost: experts are stacked so."""
+    old = tensor.shape
+    shape, axes = (*old[:dim], 1, *old[dim:]), _axes_around(dim, len(old))
+    return tensor._rearranged(lambda recipe: recipe.view(shape, axes))
+
+
+@functools.cache
+def _axes_around(new: int, count: int) -> tuple[Axis, ...]:
+    return tuple(Axis(0, 1, dim + (dim >= new)) for dim in range(count))
 
 
 def with_saver(tensor: StoredTensor, saver: str | None) -> StoredTensor:

@@ -71,12 +71,15 @@ class Transformers(Library):
         only the library's configuration beside the files tells the two apart.
         """
         by_rules: dict[str, Source] = self._rules.sources(model, tensors, names)
+        taken = sum(len(source.patterns) for source in by_rules.values())
+        converts = any(source.converter for source in by_rules.values())
+        foreign = converts and not {*map(saver_of, tensors.values())} <= {None, "torch"}
+        if taken > len(names) and not foreign:  # As named, each name takes at most one key.
+            return by_rules
         as_named: dict[str, Source] = self._rules.sources(model, tensors, names, ())
-        gain = sum(len(source.patterns) for source in by_rules.values()) - len(as_named)
-        if any(source.converter for source in by_rules.values()):
-            foreign = any(saver_of(tensor) not in (None, "torch") for tensor in tensors.values())
-            if foreign or (gain == 0 and not saved_configuration(tensors)):
-                return as_named
+        gain = taken - len(as_named)
+        if foreign or (converts and gain == 0 and not saved_configuration(tensors)):
+            return as_named
         return by_rules if gain >= 0 else as_named
 
     def to_files(self, model: Any, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:

@@ -15,6 +15,7 @@ import torch
 from transformers import modeling_utils
 
 from hyperinit.checkpoint.stored.tensors import StoredTensor
+from hyperinit.core.filling.garbage import pausing_collection
 from hyperinit.core.layout.specs import TensorSpec
 from hyperinit.libraries.transformers import rules5, ties
 from hyperinit.libraries.transformers.deferring import OptionNeedsValues, Wrapper, make_recipes
@@ -105,6 +106,7 @@ def _as_recipes(original: Callable[..., Any]) -> Callable[..., Any]:
     return load
 
 
+@pausing_collection
 def _load(model: Any, stored: Mapping[str, StoredTensor], config: Any) -> Any:
     state, rules = model.state_dict(keep_vars=True), config.weight_mapping or []
     widened = set(rules5.planned(config.dtype_plan, state))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -34,15 +34,21 @@ def sources(
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     within = model.base_model_prefix, dict.fromkeys(wanted, True)
     found: dict[str, Source] = {}
-    for key in sorted(keys, key=core.dot_natural_key):
+    for key in _in_the_librarys_order(keys):
         name, pattern = core.rename_source_key(key, renamings, converters, *within)
         if name not in wanted and key in wanted:
             name, pattern = core.rename_source_key(key, [], [], *within)
         if name in wanted:
-            source = found.setdefault(name, Source(by_pattern.get(pattern)))
+            source = found.get(name) or found.setdefault(name, Source(by_pattern.get(pattern)))
             if not source.patterns or (source.converter and pattern):
                 source.patterns[key] = pattern
     return found
+
+
+def _in_the_librarys_order(keys: Collection[str]) -> list[str]:
+    """It compares keys segment by segment, and a mixture of experts has few distinct ones."""
+    of_segment = cache(core.dot_natural_key)
+    return sorted(keys, key=lambda key: list(map(of_segment, key.split("."))))
 
 
 def converted(

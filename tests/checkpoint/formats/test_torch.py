@@ -164,8 +164,7 @@ def test_index_of_bin_files(torch, tmp_path):
     from safetensors.torch import save_file
 
     save_file({"other": torch.ones(1)}, tmp_path / "model.safetensors")
-    with pytest.warns(HyperinitWarning, match="more than one checkpoint"):
-        assert list(open_checkpoint(tmp_path)) == ["other"]
+    assert list(open_checkpoint(tmp_path)) == ["other"]
     assert_holds(open_checkpoint(tmp_path, format="torch"), expected)
 
 

@@ -231,7 +231,7 @@ def test_the_debug_log_tells_what_a_load_did(tmp_path, caplog):
     for words in (
         "2 stored tensors will be dequantised",
         "Found 2 of 2 tensors among 2 stored ones, saved by an unknown framework",
-        "with '' for the prefix 'body.'",
+        "has '' where the model has 'body.'",
         "Opened and planned in",
         "filled 2 tensors of 192 bytes and mapped 0, read 68 bytes",
     ):
