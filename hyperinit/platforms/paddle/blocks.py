@@ -9,7 +9,7 @@ from typing import Any
 
 import paddle
 
-from hyperinit.platforms.paddle import arrays, constructors, internals, operands, pipelines
+from hyperinit.platforms.paddle import arrays, constructors, guards, internals, operands, pipelines
 from hyperinit.platforms.paddle.constructors import Function
 from hyperinit.platforms.paddle.host import HOST
 from hyperinit.platforms.paddle.operators import dispatch
@@ -56,6 +56,7 @@ def _patches() -> Iterator[None]:
     getters = {name: _recorder(name) for name in ("data", "strides", "offset")}
     getters["place"] = constructors.get_place
     with ExitStack() as stack:
+        stack.callback(id, guards.DataGuard.held())  # Ours goes on top, so that one must stay.
         stack.enter_context(_operators_recorded())
         for name, handler in getters.items():
             original = getattr(tensor, name)

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import copy
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import paddle
 
@@ -145,11 +146,10 @@ _TENSOR_GUARDS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _guarded(name: str, bound: tuple[weakref.ref[Any], Record], *args: Any, **kwargs: Any) -> Any:
-    reference, record = bound
-    tensor = reference()
+def _guarded(name: str, bound: _Bound, *args: Any, **kwargs: Any) -> Any:
+    tensor = bound.tensor()
     if tensor is None:  # It was a temporary, as in ``weight.detach().cast(...)``.
-        tensor = records.deferred(record.storage, record.view)
+        tensor = records.deferred(bound.record.storage, bound.record.view)
     if BLOCKS.current or internals.has_memory(tensor) or not records.record_of(tensor):
         return getattr(type(tensor), name)(tensor, *args, **kwargs)
     return _TENSOR_GUARDS[name](tensor, *args, **kwargs)
@@ -158,29 +158,57 @@ def _guarded(name: str, bound: tuple[weakref.ref[Any], Record], *args: Any, **kw
 _UNBOUND_GUARDS = {name: partial(_guarded, name) for name in _TENSOR_GUARDS}
 
 
-class DeferredParameter(internals.Parameter):
-    """Unlike a method, ``data`` cannot be guarded on the object itself."""
+def _unseen_record(tensor: Any) -> Record | None:
+    """The record of a deferred tensor, unless a block is looking after it."""
+    is_seen = records.RECORDINGS.current or internals.has_memory(tensor)
+    return None if is_seen else records.record_of(tensor)
 
-    @property
-    def data(self) -> Any:
-        alias = super().data
-        record = None if BLOCKS.current or internals.has_memory(self) else records.record_of(self)
-        if record:
-            records.attach(alias, record.storage, record.view)
-        return guard_tensor(alias) if record else alias
 
-    @data.setter
-    def data(self, value: Any) -> None:
-        internals.Parameter.data.__set__(self, value)
-        if not BLOCKS.current and (source := records.record_of(value)):
-            records.attach(self, source.storage, source.view)
+def _get_data(tensor: Any) -> Any:
+    return _detach(tensor) if _unseen_record(tensor) else internals.DATA.__get__(tensor)
+
+
+def _set_data(tensor: Any, value: Any) -> None:
+    is_deferred = _unseen_record(tensor)
+    internals.DATA.__set__(tensor, value)
+    if is_deferred and (source := _unseen_record(value)):
+        records.attach(tensor, source.storage, source.view)
+
+
+class DataGuard:
+    """Unlike a method, ``data`` cannot be guarded on a tensor itself.
+
+    So it is guarded on Paddle's class, for as long as a deferred tensor or a block holds this.
+    """
+
+    _property = property(_get_data, _set_data)
+    _held: ClassVar[weakref.WeakSet[DataGuard]] = weakref.WeakSet()
+    _lock = threading.RLock()
+
+    @classmethod
+    def held(cls) -> DataGuard:
+        with cls._lock:
+            if (guard := next(iter(cls._held), None)) is None:
+                cls._held.add(guard := cls())
+                paddle.Tensor.data = cls._property
+                weakref.finalize(guard, cls._remove)
+            return guard
+
+    @classmethod
+    def _remove(cls) -> None:
+        with cls._lock:
+            if not list(cls._held):  # Another thread may have made the next one.
+                paddle.Tensor.data = internals.DATA
+
+
+class _Bound(NamedTuple):
+    tensor: weakref.ref[Any]  # The garbage collector cannot see a tensor's attributes.
+    record: Record
+    data_guard: DataGuard
 
 
 def guard_tensor(tensor: Any) -> Any:
-    if type(tensor) is internals.Parameter:
-        tensor.__class__ = DeferredParameter
-    # The reference is weak because the garbage collector cannot see a tensor's attributes.
-    bound = weakref.ref(tensor), _record(tensor)
+    bound = _Bound(weakref.ref(tensor), _record(tensor), DataGuard.held())
     vars(tensor).update({name: MethodType(f, bound) for name, f in _UNBOUND_GUARDS.items()})
     return tensor
 
@@ -188,8 +216,6 @@ def guard_tensor(tensor: Any) -> Any:
 def release_tensor(tensor: Any) -> None:
     """Make a tensor an ordinary one."""
     internals.set_init_function(tensor, None)
-    if type(tensor) is DeferredParameter:
-        tensor.__class__ = internals.Parameter
     for name in _TENSOR_GUARDS:
         vars(tensor).pop(name, None)
 

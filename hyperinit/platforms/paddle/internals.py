@@ -77,7 +77,7 @@ TENSOR_METHODS = (
     *("set_value", "__bool__", "__float__", "__int__", "__index__", "__complex__", "__dlpack__"),
 )
 # What we patch only if it is there, since older versions lack it.
-OPTIONAL = {"__init_by_tensor__", "_new_shared_tensor", "stride", "_safe_save"}
+OPTIONAL = {"__init_by_tensor__", "_new_shared_tensor", "stride", "_safe_save", "manual_seed"}
 INIT_BY_SHAPE = "__init_by_shape__" if hasattr(Parameter, "__init_by_shape__") else "__init__"
 CAST_METHOD = "_transform"  # of a layer: `Layer.to` and `amp.decorate` call it for each tensor
 COPY_METHOD = "_copy_to"  # of a tensor: every move to a device goes through it
@@ -85,6 +85,7 @@ TO_METHOD = "_to"  # of a tensor: what `to` calls once it has sorted its argumen
 LOCAL_METHOD = "_local_value"  # of a distributed tensor: its part on this rank
 MEMORY_METHOD = "_is_initialized"  # of a tensor: whether it has memory
 TABLES = ("_parameters", "_buffers", "_sub_layers")  # of a layer
+DATA = paddle.Tensor.data  # as it is without our patches
 _INIT_FUNCTION = "_init_func"
 _has_memory = getattr(paddle.Tensor, MEMORY_METHOD)
 _settings_lock = threading.RLock()  # The generator and the number of threads are the process's.
@@ -125,9 +126,6 @@ def scalar(value: Any, dtype: Any) -> Any:
 def replace_data(tensor: Any, source: Any) -> None:
     """Give a tensor the memory, shape, dtype and layout of another. All else about it stays."""
     tensor._set_impl(source)
-
-
-data_of = paddle.Tensor.data.__get__  # as it is without our patches
 
 
 def is_same_data(tensor: Any, data: Any) -> bool:

@@ -109,7 +109,7 @@ def attach(tensor: Any, storage: Storage | Recipe, view: View | None = None) -> 
         if internals.has_memory(tensor) or not unchanged:
             blank = internals.without_memory(shown.shape, arrays.paddle_dtype(shown.dtype))
             internals.replace_data(tensor, laid_out_like(tensor, blank))
-        record.data = internals.data_of(tensor)
+        record.data = internals.DATA.__get__(tensor)
     storage.tensors.append(weakref.ref(tensor))
     if RECORDINGS.current:
         RECORDINGS.current.note_storage(storage, new=new)

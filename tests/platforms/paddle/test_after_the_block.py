@@ -1,7 +1,9 @@
 """Loading, sharding, second blocks and saving, where tensors are tied or share their memory."""
 
 import copy
+import gc
 import warnings
+import weakref
 
 import numpy as np
 import paddle
@@ -12,6 +14,7 @@ from paddle.nn import initializer as init
 
 import hyperinit
 from hyperinit import HyperinitError, HyperinitWarning
+from hyperinit.platforms.paddle import guards, internals
 from tests.platforms.paddle.models import assert_same_weights, built, deferred, holding, values
 
 
@@ -185,11 +188,51 @@ def test_assigning_a_cast_to_data_outside_a_block_keeps_the_recipe():
     assert_same_weights(hyperinit.materialize(layer, seed=0), built(linear, dtype="float64"))
 
 
-def test_assigning_a_buffers_data_outside_a_block_draws_a_warning():
+def test_assigning_a_buffers_data_outside_a_block_shares_the_memory():
     model = deferred(lambda: holding(a=paddle.randn([2]), b=paddle.randn([2])))
     model.b.data = model.a.data
+    hyperinit.materialize(model, seed=0)
+    assert model.b.data_ptr() == model.a.data_ptr()
+    np.testing.assert_array_equal(values(model.b), values(model.a))
+
+
+def test_assigning_data_without_values_outside_a_block_draws_a_warning():
+    layer = deferred(linear)
+    with paddle.LazyGuard():
+        layer.weight.data = linear().weight
     with pytest.warns(HyperinitWarning, match="had no effect"):
-        hyperinit.materialize(model, seed=0)
+        hyperinit.materialize(layer, seed=0)
+
+
+class OwnParameter(paddle.base.framework.EagerParamBase):
+    pass
+
+
+@pytest.mark.parametrize("read", ["numpy", "item", "tolist", "__float__"])
+@pytest.mark.parametrize("name", ["buffer", "own"])
+def test_the_data_of_any_deferred_tensor_refuses_to_be_read(name, read):
+    def build():
+        own = OwnParameter([1], "float32")
+        nn.initializer.Normal()(own)
+        return holding(buffer=paddle.randn([1]), own=own)
+
+    model = deferred(build)
+    assert type(model.own) is OwnParameter
+    with pytest.raises((HyperinitError, AssertionError), match=r"is deferred|not initialized"):
+        getattr(getattr(model, name).data, read)()
+    tensor = getattr(hyperinit.materialize(model, seed=0), name)
+    assert tensor.data.item() == tensor.item() != 0
+
+
+def test_data_is_paddles_own_again_once_nothing_is_deferred(monkeypatch):
+    monkeypatch.setattr(guards.DataGuard, "_held", weakref.WeakSet())  # without other tests' models
+    monkeypatch.setattr(paddle.Tensor, "data", internals.DATA)
+    kept, dropped = deferred(linear), deferred(linear)
+    hyperinit.materialize(kept, seed=0)
+    assert paddle.Tensor.data is not internals.DATA
+    del dropped
+    gc.collect()
+    assert paddle.Tensor.data is internals.DATA
 
 
 def test_a_distributed_checkpoint_does_not_leave_deferred_tensors_out(tmp_path):

@@ -306,6 +306,7 @@ def test_every_patch_is_removed():
         owners += [*nn.initializer.Normal.__mro__, nn.initializer.Orthogonal]
         return [{name: id(value) for name, value in vars(each).items()} for each in owners]
 
+    gc.collect()  # The guard on ``data`` goes with the last deferred tensor.
     before = state()
     with hyperinit.init_empty_weights(backend="paddle"):
         assert state() != before
