@@ -50,8 +50,9 @@ def part_of(tensor: Any) -> Part:
     index, count = hsdp.block_index(tensor), hsdp.block_count(tensor, whole)
     if recipe and index is not None and recipe.shape == tensor.shape:
         # If the number of blocks is unknown, any that includes this one gives the same values.
-        grid = block_grid(len(recipe.shape), index, count if count > 1 else max(index + 1, 2))
-        return _among_zeros(grid, hsdp.recipe_of_block(recipe, index))
+        count = count if count > 1 else max(index + 1, 2)
+        grid = block_grid(len(recipe.shape), index, count)
+        return _among_zeros(grid, hsdp.recipe_of_block(recipe, index, count))
     if count > 1:
         grid = block_grid(
             len(tensor.shape), (process_rank() or 0) % count if index is None else index, count

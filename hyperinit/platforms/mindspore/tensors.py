@@ -48,6 +48,8 @@ def describe(model: Any) -> Iterator[TensorInfo]:
             continue
         local = local_tensor(tensor)
         spec, rank, recipe, is_local = layouts.part_of(tensor)
+        if local is tensor and not ONLY_INITIALISERS.get():
+            hsdp.warn_if_uncounted(tensor)
         yield TensorInfo(
             name=name,
             tensor=tensor,

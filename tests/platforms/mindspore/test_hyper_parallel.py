@@ -101,6 +101,15 @@ def test_a_rank_gets_its_rows(build, shard, rows):
         assert_same(part(each), stored[rows])
 
 
+@pytest.mark.parametrize("init", ["xavier_normal", "orthogonal", "identity"])
+def test_a_block_that_knows_only_its_own_shape_warns_unless_it_is_loaded(init):
+    with pytest.warns(hyperinit.HyperinitWarning, match="its own shape"):
+        init_parameters(take_block(natively(init, SHAPE), 2, 4), seed=0)
+    hyperinit.load(take_block(natively(init, SHAPE), 2, 4), {"weight": np.ones(SHAPE, "f")})
+    advised = init_parameters(take_block(deferred(layer, init, SHAPE), 2, 4), seed=0)
+    assert_same(part(advised), materialized(deferred(layer, init, SHAPE))["weight"][8:12])
+
+
 def test_a_filled_block_also_loads_from_the_file_that_its_rank_saved():
     cell = init_parameters(take_block(deferred(layer, "normal", SHAPE), 2, 4), seed=0)
     own = np.arange(32, dtype=np.float32).reshape(4, 8)

@@ -171,9 +171,9 @@ def test_no_full_size_array_is_made_or_kept(build):
 
 def test_blocks_join_into_one_draw_with_the_fans_of_a_block(build):
     fan_out = HeNormal(mode="fan_out")
-    blocks = [
-        initialized(marked(build(layer, fan_out), hsdp_init_index=i), seed=0) for i in range(4)
-    ]
+    cells = [marked(build(layer, fan_out), hsdp_init_index=index) for index in range(4)]
+    with pytest.warns(hyperinit.HyperinitWarning, match="its own shape"):
+        blocks = [initialized(cell, seed=0) for cell in cells]
     whole = materialized(deferred(layer, fan_out, (24, 4)))["weight"]
     assert_same(np.concatenate(blocks), whole * 2)
     assert_same(blocks[0], materialized(deferred(layer, fan_out))["weight"])
@@ -187,10 +187,20 @@ def test_a_block_index_wins_over_a_layout_and_keeps_every_write():
             cell.weight[3] = 0
         return initialized(marked(cell, hsdp_init_index=index, layout=GRID("dp", "None")))
 
-    first, second = block(0), block(1000)
+    with pytest.warns(hyperinit.HyperinitWarning, match="its own shape"):
+        first, second = block(0), block(1000)
     assert (first[:3] != second[:3]).all()
     for each in (first, second):
         np.testing.assert_allclose(each @ each.T, np.diag([4, 4, 4, 0]), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "use", [hyperinit.summary, lambda cell: hyperinit.load(cell, {"weight": np.ones((12, 4), "f")})]
+)
+def test_a_block_needs_its_count_wherever_the_whole_shape_matters(build, use):
+    with pytest.warns(hyperinit.HyperinitWarning, match="hsdp_effective_shard_size"):
+        use(marked(build(layer), hsdp_init_index=1))
+    use(marked(build(layer), hsdp_init_index=1, hsdp_effective_shard_size=2))
 
 
 @pytest.mark.parametrize("index", [-1, 0.5])
