@@ -248,3 +248,17 @@ def test_a_filled_layer_keeps_nothing_of_ours(f):
             n: type(v) for n, v in vars(theirs).items()
         }
     assert type(ours.a.weight) is type(plain.a.weight)
+
+
+def test_a_master_copy_of_a_random_half_precision_weight_draws_a_warning(f):
+    def build():
+        with f.block():
+            model = holding(f, w=f.parameter(f.cast(f.randn((64,)), "float16")))
+            model.master = f.parameter(f.cast(f.data(model.w), "float32"))
+        return model
+
+    with pytest.warns(HyperinitWarning, match="'master' were cast up"):
+        model = filled(build())
+    assert same(f, model.w, f.cast(model.master, "float16"))
+    alike = materialize(build(), seed=0, dtype="float32")
+    assert same(f, alike.w, alike.master)

@@ -37,6 +37,7 @@ from hyperinit.platforms.mindspore.records import (
 from hyperinit.platforms.mindspore.roles import is_running_statistic
 from hyperinit.plugins import BackendError, Uniform, Unwritten, as_dtype, cast
 from hyperinit.recording.blocks import Block, recording_for
+from hyperinit.recording.generators import warn_of_seeding
 from hyperinit.recording.patching import SharedPatches, patched
 from hyperinit.recording.replay import warn_of_draw_now
 
@@ -89,6 +90,7 @@ def _patches() -> Iterator[None]:
         wrap(nn.Embedding, "__init__", _init_embedding)
         wrap(*internals.RUN_OPERATOR, _run_primitive)
         wrap(*internals.EMPTY, _empty)
+        wrap(*internals.SEEDING, _set_seed)
         for operator in internals.SEEDED_OPERATORS.values():
             wrap(operator, "__call__", _run_seeded)
         for operator in internals.LIST_OPERATORS:
@@ -256,6 +258,11 @@ def _run_seeded(original: Function, operator: Any, *args: Any, **kwargs: Any) ->
 
 def _run_on_tuple(original: Function, operator: Any, tensors: Any, *args: Any) -> Any:
     return original(operator, tuple(tensors) if isinstance(tensors, list) else tensors, *args)
+
+
+def _set_seed(original: Function) -> None:
+    warn_of_seeding("MindSpore", nn.Cell)
+    original()
 
 
 def _empty(original: Function, *sizes: Any, dtype: Any = None, **options: Any) -> Any:

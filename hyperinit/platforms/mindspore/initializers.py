@@ -32,7 +32,7 @@ from hyperinit.plugins import (
     Uniform,
     cast,
 )
-from hyperinit.recording.generators import generator_states
+from hyperinit.recording.generators import generator_states, undisturbed
 
 
 def _within(bound: float) -> Uniform:
@@ -113,20 +113,24 @@ def _run(init: Any, dtype: DType, shape: Shape) -> Array:
 def _sample(initializer: Any, dtype: DType, shape: Shape, seed: int) -> Array:
     """Run an initialiser so that its values depend on the seed alone."""
 
-    def attempt() -> tuple[Array, bool]:
+    used_our_seed, name = False, type(initializer).__qualname__
+
+    def attempt() -> Array:
+        nonlocal used_our_seed
         init = _reseeded(initializer, seed)
         with _seeded(seed):
             before = generator_states()
             values = _run(init, dtype, shape)
-            _warn_if_it_counts(initializer, init)
-            return values, before != generator_states()
+            used_our_seed = before != generator_states()
+        _warn_if_it_counts(initializer, init)
+        return values
 
-    values, used_our_seed = attempt()
-    if not used_our_seed and not np.array_equal(values, attempt()[0], equal_nan=True):
+    values = undisturbed(name, attempt)
+    if not used_our_seed and not np.array_equal(values, attempt(), equal_nan=True):
         raise RecipeError(
-            f"The initialiser {type(initializer).__qualname__} gave different values for the same "
-            "seed, so shards would not join. Let it draw from numpy.random's global generator, or "
-            "from a generator that is one of its attributes."
+            f"The initialiser {name} gave different values for the same seed, so shards would not "
+            "join. Let it draw from numpy.random's global generator, or from a generator that is "
+            "one of its attributes."
         )
     return values
 

@@ -40,6 +40,7 @@ INSTANCE_NORMS = (_InstanceNorm,)
 
 # What a block replaces, as owner and name.
 PARAMETER_ARGUMENTS = (Parameter, "_get_parameter_new_args")
+SEEDING = (_seeds, "_reset_op_seed")  # `set_seed` calls it, however that was imported.
 RUN_OPERATOR = (_primitives, "_run_op")
 EMPTY = (importlib.import_module("mindspore.ops.functional_overload"), "_empty_instance")
 empty = getattr(*EMPTY)

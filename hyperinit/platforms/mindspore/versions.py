@@ -19,7 +19,7 @@ _NAMES = {
         "_calculate_gain"
     ),
     "common.parameter": "Parameter._get_parameter_new_args",
-    "common.seed": "_GLOBAL_SEED _KERNEL_SEED _truncate_seed keyConstant",
+    "common.seed": "_GLOBAL_SEED _KERNEL_SEED _reset_op_seed _truncate_seed keyConstant",
     "mint.nn.layer.normalization": "_NormBase",
     "nn": "Cell._non_persistent_buffers_set",
     "nn.layer.normalization": "_BatchNorm _InstanceNorm",

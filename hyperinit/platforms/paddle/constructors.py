@@ -32,6 +32,7 @@ from hyperinit.platforms.paddle.replay import tensors_in
 from hyperinit.plugins import RecipeError, Unwritten
 from hyperinit.recording.blocks import Block
 from hyperinit.recording.conditions import is_guard
+from hyperinit.recording.generators import warn_of_seeding
 
 Function = Callable[..., Any]
 HANDLERS: list[tuple[Any, str, Function]] = []
@@ -245,6 +246,13 @@ def flatten(block: Block, original: Function, /, layer: Any) -> None:
 @handles(internals.FUSING, suspended=False)
 def fuse(block: Block, original: Function, /, weights: Any, *args: Any) -> Any:
     return None if any(map(records.record_of, weights)) else original(weights, *args)
+
+
+@handles((paddle, "seed"), (paddle, "manual_seed"))
+def seed(block: Block, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if block.defers:
+        warn_of_seeding("Paddle", Layer)
+    return original(*args, **kwargs)
 
 
 @handles((Tensor, internals.LOCAL_METHOD))
