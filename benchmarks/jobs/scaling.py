@@ -15,5 +15,5 @@ JOBS = {
     "averages": scaling("Average with the transpose", "averages", 100),
     "rules": scaling("Rules in a plan", "plan_rules", 1000),
     "policies": scaling("Rules in a policy", "policy_rules", 1000),
-    "joins": scaling("Read each part of a concat", "joins", 2000),
+    "joins": scaling("Read each part of a concat", "joins", 5000),
 }
