@@ -6,7 +6,6 @@ is. Filling it would put the whole weight on every rank, so it follows the param
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,6 @@ from hyperinit.platforms.mindspore import deferred, internals
 from hyperinit.platforms.mindspore.arrays import local_tensor, to_array
 from hyperinit.platforms.mindspore.records import recipe_of, record_of, was_consumed
 from hyperinit.plugins import Recipe
-from hyperinit.recording.aliases import Alias, share_memory
-
-_PLACE = "_hyperinit_place"  # where a tensor lay, from its install until the fill is finished
 
 
 def find_twins(layer: Any) -> None:
@@ -60,31 +56,15 @@ def join_twins(layer: Any) -> None:
             deferred.release(value, local_tensor(parameter))
 
 
-def note_place(tensor: Any) -> None:
-    if record := record_of(tensor):
-        vars(tensor)[_PLACE] = record.storage.identity, record.geometry
-
-
-def awaits_sharing(tensor: Any) -> bool:
-    return _PLACE in vars(tensor)
-
-
-def join_views(tensors: Iterable[tuple[str, Any, bool]]) -> None:
-    """Takes each tensor's name, the tensor, and whether it is persistent."""
-    found = []
-    for name, tensor, persistent in tensors:
-        if place := vars(tensor).pop(_PLACE, None):
-            found.append(Alias(name, tensor, place[0], place[1], persistent))
-    share_memory(_Memory(), found)
-
-
 def view_of(base: Any, geometry: Geometry) -> Any:
     if geometry.shape == base.shape and geometry.is_all_of(base.shape):
         return base
     return internals.as_strided(base.data, *geometry)
 
 
-class _Memory:
+class RealMemory:
+    """How filled tensors come to share their memory again."""
+
     view = staticmethod(view_of)
     values = staticmethod(to_array)
     rebind = staticmethod(internals.set_memory)

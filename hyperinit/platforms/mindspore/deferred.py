@@ -19,7 +19,7 @@ from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.errors import warn
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.core.recipes.indexing import is_basic
-from hyperinit.platforms.mindspore import internals, recorder, replay, views, writes
+from hyperinit.platforms.mindspore import internals, recorder, views, writes
 from hyperinit.platforms.mindspore.arrays import (
     is_fill_device,
     mindspore_dtype,
@@ -37,6 +37,7 @@ from hyperinit.platforms.mindspore.records import (
     values_now,
 )
 from hyperinit.plugins import Recipe, RecipeError, cast
+from hyperinit.recording.arguments import map_leaves
 
 
 class _Refusal(Initializer):
@@ -119,7 +120,7 @@ def operate(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     results = recorder.operate(name, function, args, kwargs)
-    return replay.map_leaves(results, lambda x: new_tensor(x) if isinstance(x, Record) else x)
+    return map_leaves(results, lambda x: new_tensor(x) if isinstance(x, Record) else x)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from hyperinit.platforms.mindspore.innermost import BLOCKS, outside_blocks
 from hyperinit.platforms.mindspore.records import Record, record_of
 from hyperinit.platforms.mindspore.roles import is_running_statistic
 from hyperinit.recording.blocks import Recording
+from hyperinit.recording.filled import awaits_sharing
 from hyperinit.recording.host import Host, Kind
 from hyperinit.recording.records import Storage
 
@@ -45,7 +46,7 @@ class MindSporeHost(Host):
 
     def is_deferred(self, tensor: Any) -> bool:
         pending = isinstance(tensor, Parameter) and tensor.has_init
-        return bool(pending or record_of(tensor) or aliases.awaits_sharing(tensor))
+        return bool(pending or record_of(tensor) or awaits_sharing(tensor))
 
     def record_of(self, layer: Any, leaf: str, tensor: Any) -> Record | None:
         return record_of(local_tensor(tensor))

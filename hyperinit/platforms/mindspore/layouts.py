@@ -115,12 +115,9 @@ def warn_if_an_operator_splits(layer: Any, tensor: Any) -> None:
 
 
 def _grid_of(tensor: Any) -> Grid | None:
-    layout = _layout_of(tensor)
-    return (
-        None
-        if layout is None
-        else layout_grid(layout, len(tensor.shape), process_rank(), label(tensor))
-    )
+    if (layout := _layout_of(tensor)) is None:
+        return None
+    return layout_grid(layout, len(tensor.shape), process_rank(), label(tensor))
 
 
 def _layout_of(tensor: Any) -> Any:

@@ -29,6 +29,7 @@ from hyperinit.plugins import (
     Unwritten,
     cast,
 )
+from hyperinit.recording.arguments import leaves
 from hyperinit.recording.replay import warn_of_draw_now
 
 Operand = Recipe | float
@@ -69,15 +70,11 @@ def _copied(old: Recipe, src: Any, non_blocking: bool = False) -> Recipe:
     return write_index(old, ..., writes.as_recipe(src, old))
 
 
-def _filled(old: Recipe, value: Any) -> Recipe:
-    return _copied(old, value)
-
-
 _OVERWRITES: dict[str, Callable[..., Recipe]] = {
     "": _copied,  # Assign
     "Copy": _copied,
-    "Fill": _filled,
-    "Zero": partial(_filled, value=0),
+    "Fill": lambda old, value: _copied(old, value),
+    "Zero": partial(_copied, src=0),
 }
 _LIKE = {"ZerosLike": 0, "OnesLike": 1}
 
@@ -117,14 +114,13 @@ def operate(
         run = replay.run_now if random or in_place else partial(replay.replay, name)
         results = run(function, args, kwargs)
     if _stem(name) not in _LIKE and replay.holds_parameter((args, kwargs)):
-        for result in replay.leaves(results):
-            if isinstance(result, Record) and not result.storage.parameter:
-                result.storage.derived = True
+        for result in leaves(results, Record):
+            result.storage.derived |= not result.storage.parameter
     return results
 
 
 def _first_deferred(*arguments: Any) -> RecipeError:
-    return still_deferred(next(filter(record_of, replay.leaves(arguments))))
+    return still_deferred(next(filter(record_of, leaves(arguments))))
 
 
 def _unrecordable(name: str) -> RecipeError:
@@ -172,11 +168,9 @@ def _by_formula(name: str, primitive: Any, args: Sequence[Any], kwargs: Mapping[
         # What the rule does not take is left to MindSpore, which either can or says why not.
         with suppress(TypeError, ValueError, IndexError, ZeroDivisionError):
             steps = rule(first.shape, *rest, **kwargs)
-            return (
-                tuple(map(record.viewed, steps))
-                if isinstance(steps, list)
-                else record.viewed(steps)
-            )
+            if isinstance(steps, list):
+                return tuple(map(record.viewed, steps))
+            return record.viewed(steps)
     if record and name in ("Cast", "ToDtype", "ToDevice", "ToOther", "TypeAs"):
         dtype = _conversion(first, (*rest, *kwargs.values()), name == "Cast")
         if dtype != numpy_dtype(first.dtype) or kwargs.get("copy"):
@@ -213,10 +207,8 @@ def _pointwise(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rec
     stem = _stem(name)
     if stem not in _POINTWISE:
         return None
-    args, kwargs = replay.map_leaves(
-        (args, dict(kwargs)), lambda x: recipe_of(x) if isinstance(x, Tensor) else x
-    )
-    recipes = [leaf for leaf in replay.leaves((args, kwargs)) if isinstance(leaf, Recipe)]
+    args, kwargs = replay.with_recipes(args, kwargs)
+    recipes = leaves((args, kwargs), Recipe)
     dtype = recipes[0].dtype
     if not is_floating(dtype) or any(recipe.dtype != dtype for recipe in recipes):
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,27 +16,11 @@ from hyperinit.platforms.mindspore.arrays import place_in, to_array, to_tensor
 from hyperinit.platforms.mindspore.innermost import outside_blocks
 from hyperinit.platforms.mindspore.records import Record, recipe_of, record_of, values_now, waits
 from hyperinit.plugins import Recipe
+from hyperinit.recording.arguments import leaves, map_leaves
 from hyperinit.recording.replay import replayed
 
 # The operators whose results' shapes depend on the values of their arguments.
 _SHAPED_BY_VALUES = re.compile(r"NonZero|Unique|Bincount|Range|ListDiff|Segment|NonMaxSuppression")
-
-
-def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, list | tuple | dict):
-        for branch in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(branch)
-    else:
-        yield tree
-
-
-def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(tree, dict):
-        return {key: map_leaves(branch, change) for key, branch in tree.items()}
-    if isinstance(tree, list | tuple):
-        branches = [map_leaves(branch, change) for branch in tree]
-        return branches if isinstance(tree, list) else tuple(branches)
-    return change(tree)
 
 
 def holds_deferred(tree: Any) -> bool:
@@ -46,6 +30,10 @@ def holds_deferred(tree: Any) -> bool:
 def holds_parameter(tree: Any) -> bool:
     """Whether it holds a deferred parameter, or what was computed from one."""
     return any(record.from_parameter for leaf in leaves(tree) if (record := record_of(leaf)))
+
+
+def with_recipes(*arguments: Any) -> Any:
+    return map_leaves(arguments, lambda x: recipe_of(x) if isinstance(x, Tensor) else x)
 
 
 def run_now(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -64,8 +52,8 @@ def replay(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """A call's results. Those that need not wait for the fill are real tensors."""
-    call = map_leaves((args, dict(kwargs)), lambda x: recipe_of(x) if isinstance(x, Tensor) else x)
-    inputs = [leaf for leaf in leaves(call) if isinstance(leaf, Recipe)]
+    call = with_recipes(args, kwargs)
+    inputs = leaves(call, Recipe)
 
     def run(arrays: Iterable[Array]) -> tuple[Any, list[Any]]:
         tensors = [to_tensor(np.array(array)) for array in arrays]
@@ -76,13 +64,13 @@ def replay(
 
     def output(which: int, arrays: Sequence[Array], seed: int | None) -> Array:
         with outside_blocks():
-            return np.array(to_array(_tensors_in(run(arrays)[0])[which]))
+            return np.array(to_array(leaves(run(arrays)[0], Tensor)[which]))
 
     if _is_shaped_by_values(name, call[0]):
         return run(map(values_now, inputs))[0]
     # MindSpore infers no shapes without running the operator.
     results, tensors = run(_stand_in(each) if waits(each) else values_now(each) for each in inputs)
-    kinds = [(result.shape, result.dtype) for result in _tensors_in(results)]
+    kinds = [(result.shape, result.dtype) for result in leaves(results, Tensor)]
     if any(0 in shape for shape, _ in kinds) and all(tensor.size for tensor in tensors):
         return run(map(values_now, inputs))[0]  # The fill checks shapes, but skips empty results.
     recipes = iter(replayed(name, output, inputs, kinds, draws=False, one_thread=nullcontext))
@@ -103,13 +91,9 @@ def replay(
     return map_leaves(results, recorded)
 
 
-def _tensors_in(tree: Any) -> list[Any]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
-
-
 def _is_shaped_by_values(name: str, args: Sequence[Any]) -> bool:
     def waiting(tree: Any) -> list[Recipe]:
-        return [leaf for leaf in leaves(tree) if isinstance(leaf, Recipe) and waits(leaf)]
+        return list(filter(waits, leaves(tree, Recipe)))
 
     if name in ("__getitem__", "Index"):
         return any(index.dtype == bool for index in waiting(args[1:]))

@@ -17,6 +17,7 @@ from hyperinit.platforms.mindspore.records import Record, record_of
 from hyperinit.platforms.mindspore.roles import role_of
 from hyperinit.plugins import Recipe, TensorInfo
 from hyperinit.recording.blocks import settle_open_block
+from hyperinit.recording.filled import join_views, note_place
 from hyperinit.recording.members import Member, Place, walk
 from hyperinit.recording.ownership import WatchedTable, release
 
@@ -39,11 +40,8 @@ def _is_persistent(member: Member) -> bool:
 def describe(model: Any) -> Iterator[TensorInfo]:
     settle_open_block(HOST)
     for member in contents(model)[1]:
-        name, tensor, is_parameter = (
-            member.name,
-            member.tensor,
-            isinstance(member.tensor, Parameter),
-        )
+        name, tensor = member.name, member.tensor
+        is_parameter = isinstance(tensor, Parameter)
         if ONLY_INITIALISERS.get() and tensor.is_meta and not tensor.has_init:
             continue
         local = local_tensor(tensor)
@@ -93,7 +91,8 @@ def install(info: TensorInfo, values: Array, device: str) -> None:
         layouts.mark_sliced(tensor, info.spec)
     elif info.recipe and values.shape == info.spec.shape and info.holder is not None:
         layouts.warn_if_an_operator_splits(info.holder, tensor)
-    aliases.note_place(tensor)
+    if record := record_of(tensor):
+        note_place(info, record.storage.identity, record.geometry)
     deferred.release(local_tensor(tensor), memory)
     deferred.release(tensor, memory)
 
@@ -108,7 +107,7 @@ def write(tensor: Any, values: Array) -> None:
 def finish(model: Any) -> None:
     places, members = contents(model)
     with outside_blocks():
-        aliases.join_views((each.name, each.tensor, _is_persistent(each)) for each in members)
+        join_views(aliases.RealMemory(), members)
         for place in places:
             aliases.join_twins(place.layer)
             release(HOST, place.layer)

@@ -48,11 +48,8 @@ def to_tensor(values: Array, place: Any = None) -> Any:
     tensor = internals.without_memory((), "float32")
     tensor.get_tensor().set(values.view(carrier), paddle.CPUPlace(), True)
     tensor = tensor if tensor.dtype == native else tensor.view(native)
-    return (
-        tensor
-        if place is None or internals.as_place(place).is_cpu_place()
-        else internals.copied_to(tensor, place)
-    )
+    stays = place is None or internals.as_place(place).is_cpu_place()
+    return tensor if stays else internals.copied_to(tensor, place)
 
 
 def untouched_zeros(shape: Shape, dtype: DType) -> Any:

@@ -24,11 +24,12 @@ from hyperinit.platforms.paddle import (
     optimizers,
     records,
 )
-from hyperinit.platforms.paddle.host import FILLED, THIS_STAGE
+from hyperinit.platforms.paddle.host import THIS_STAGE
 from hyperinit.platforms.paddle.records import outside_blocks
 from hyperinit.platforms.paddle.views import RealMemory, View
 from hyperinit.plugins import Backend, DeviceBuffer, Recipe, TensorInfo, as_dtype
-from hyperinit.recording import aliases, members, ownership
+from hyperinit.recording import members, ownership
+from hyperinit.recording.filled import join_views, note_place
 
 
 class PaddleBackend(Backend):
@@ -55,7 +56,7 @@ class PaddleBackend(Backend):
                     filled, dims=tensor.shape, process_mesh=mesh, placements=placements, place=place
                 )
             elif record and (view := record.view or View.of(tensor)).dtype == record.whole.dtype:
-                vars(tensor)[FILLED] = record.storage, view.geometry
+                note_place(info, record.storage, view.geometry)
             internals.replace_data(tensor, filled)
             guards.release_tensor(tensor)
 
@@ -77,17 +78,10 @@ class PaddleBackend(Backend):
         """Join views to their bases, and take our guards off the layers that are filled."""
         with outside_blocks():
             places, found = members.walk(THIS_STAGE, model)
-            filled = []
             for member in found:
-                storage, geometry = vars(member.tensor).pop(FILLED, (None, None))
-                if storage:
-                    persistent = describing.is_persistent(member)
-                    filled.append(
-                        aliases.Alias(member.name, member.tensor, storage, geometry, persistent)
-                    )
                 if not layouts.is_held_here(member.tensor):
                     guards.release_tensor(member.tensor)
-            aliases.share_memory(RealMemory(), filled)
+            join_views(RealMemory(), found)
             waiting = {id(member.layer) for member in found if records.record_of(member.tensor)}
             for layer in (place.layer for place in places if id(place.layer) not in waiting):
                 guards.release_layer(layer)

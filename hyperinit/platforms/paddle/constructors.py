@@ -287,7 +287,7 @@ def reshard(
 @handles(*((stream, name) for name in stream.__all__))
 def collective(block: Block, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """It needs real tensors, such as those from `paddle.empty` that it is to fill."""
-    for tensor in tensors_in([args, list(kwargs.values())]):
+    for tensor in tensors_in((args, kwargs)):
         record = operands.use(tensor)
         if record and record.same_on_all_ranks and original.__name__ == "broadcast":
             return None

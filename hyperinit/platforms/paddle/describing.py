@@ -67,7 +67,7 @@ def _described(
         recipe=recipe,
         # What a hook computes before each forward pass is no state of the model.
         kind="attribute" if internals.is_recomputed(layer, member.leaf) else member.kind,
-        persistent=is_persistent(member),
+        persistent=member.registered and internals.is_persistent(layer, member.leaf),
         rank=rank,
         local=spec.mesh is not None and not tensor.is_dist(),
         device=device_name(tensor.place) if has_memory else None,
@@ -80,10 +80,6 @@ def _described(
         origin=record.origin if record else None,
         _home=None if home == "cpu" else home,
     )
-
-
-def is_persistent(member: Member) -> bool:
-    return member.registered and internals.is_persistent(member.layer, member.leaf)
 
 
 def _paddles_prefixes(places: list[Place]) -> dict[str, str]:

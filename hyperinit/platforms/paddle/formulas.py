@@ -97,11 +97,8 @@ def _copy(target: Recipe, source: Any, *_: Any) -> Recipe | None:
     if isinstance(source, np.ndarray):
         values = source.view(BFLOAT16) if source.dtype == np.uint16 else source
         source = arrays.recipe_of_values(np.array(values, order="C"))
-    fits = isinstance(source, Recipe) and (source.shape, source.dtype) == (
-        target.shape,
-        target.dtype,
-    )
-    return source if fits else None
+    fits = isinstance(source, Recipe) and source.shape == target.shape
+    return source if fits and source.dtype == target.dtype else None
 
 
 def _set_item(target: Recipe, index: Any, value: Any) -> Recipe | None:

@@ -11,11 +11,9 @@ import paddle
 from hyperinit.core.recipes.base import Context
 from hyperinit.platforms.paddle import arrays, guards, internals, layers, pipelines, records
 from hyperinit.platforms.paddle.records import Record
+from hyperinit.recording.filled import awaits_sharing
 from hyperinit.recording.host import Host, Kind
 from hyperinit.recording.records import Storage
-
-# An attribute that tells where a filled tensor lay, until `materialize` or `load` finishes.
-FILLED = "_hyperinit_filled"
 
 
 class PaddleHost(Host):
@@ -52,7 +50,7 @@ class PaddleHost(Host):
         return internals.TABLES
 
     def is_deferred(self, tensor: Any) -> bool:
-        return internals.init_function(tensor) is not None or FILLED in vars(tensor)
+        return internals.init_function(tensor) is not None or awaits_sharing(tensor)
 
     def record_of(self, layer: Any, leaf: str, tensor: Any) -> Record | None:
         return records.record_of(tensor)

@@ -154,12 +154,8 @@ def copied_to(tensor: Any, place: Any) -> Any:
 
 
 def place_named(device: str) -> Any:
-    return paddle.device._convert_to_place(device if ":" in device else _with_index(device))
-
-
-def _with_index(kind: str) -> str:
-    current = paddle.get_device()
-    return str(current) if current.startswith(f"{kind}:") else kind
+    current = paddle.get_device()  # It has the index that a bare kind stands for.
+    return paddle.device._convert_to_place(current if current.startswith(f"{device}:") else device)
 
 
 def default_place() -> Any:

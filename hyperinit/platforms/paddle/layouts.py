@@ -53,14 +53,8 @@ def spec_from(
         _placement(*each, shape) for each in zip(placements, options, ours.shape, strict=True)
     ]
     dims = [each.dim for each in converted if isinstance(each, Shard)]
-    return TensorSpec(
-        shape,
-        dtype,
-        ours,
-        converted,
-        name,
-        split_order=order if len(set(dims)) < len(dims) else None,
-    )
+    split_order = order if len(set(dims)) < len(dims) else None
+    return TensorSpec(shape, dtype, ours, converted, name, split_order=split_order)
 
 
 def _placement(

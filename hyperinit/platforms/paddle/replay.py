@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from hyperinit.platforms.paddle import arrays, internals, operands, records
 from hyperinit.platforms.paddle.records import Record, outside_blocks
 from hyperinit.platforms.paddle.views import View
 from hyperinit.plugins import Recipe
+from hyperinit.recording.arguments import leaves, map_leaves
 from hyperinit.recording.replay import replayed
 
 # These are in place, and change where a tensor lies in its storage instead of its values.
@@ -56,14 +57,13 @@ class Call:
         for each in tensors_in(result):
             if each.dtype == paddle.float32 and id(each) not in rounded:
                 rounded[id(each)] = each.astype(narrow[0].dtype)
-        return mapped(result, lambda each: rounded.get(id(each), each))
+        return map_leaves(result, lambda each: rounded.get(id(each), each))
 
     def map(self, change: Callable[[Any], Any]) -> Call:
-        kwargs = {key: mapped(value, change) for key, value in self.kwargs.items()}
-        return replace(self, args=mapped(self.args, change), kwargs=kwargs)
+        return Call(self.name, self.function, *map_leaves((self.args, self.kwargs), change))
 
     def tensors(self) -> list[Any]:
-        return tensors_in((self.args, list(self.kwargs.values())))
+        return tensors_in((self.args, self.kwargs))
 
 
 @dataclass(frozen=True)
@@ -73,18 +73,8 @@ class _Input:
     index: int
 
 
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    if type(value) is slice:
-        return slice(*mapped((value.start, value.stop, value.step), change))
-    if type(value) in (list, tuple):
-        return type(value)(mapped(each, change) for each in value)
-    return change(value)
-
-
 def tensors_in(value: Any) -> list[Any]:
-    found: dict[int, Any] = {}
-    mapped(value, lambda each: isinstance(each, paddle.Tensor) and found.setdefault(id(each), each))
-    return list(found.values())
+    return list({id(each): each for each in leaves(value, paddle.Tensor)}.values())
 
 
 @contextmanager
@@ -133,7 +123,7 @@ def record_call(call: Call, written: Sequence[Any], *, draws: bool) -> Any:
             records.attach(tensor, record.storage, View.of(after))
             if record.data_of and (owner := record.data_of()) is not None:
                 records.attach(owner, record.storage, View.of(after))
-    return mapped(result, deferred_like)
+    return map_leaves(result, deferred_like)
 
 
 def _kept(argument: Any) -> Any:
