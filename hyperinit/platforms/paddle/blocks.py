@@ -56,7 +56,7 @@ def _patches() -> Iterator[None]:
     getters = {name: _recorder(name) for name in ("data", "strides", "offset")}
     getters["place"] = constructors.get_place
     with ExitStack() as stack:
-        stack.callback(id, guards.DataGuard.held())  # Ours goes on top, so that one must stay.
+        stack.callback(id, guards.ClassGuards.held())  # They must not go from under our patches.
         stack.enter_context(_operators_recorded())
         for name, handler in getters.items():
             original = getattr(tensor, name)
@@ -73,16 +73,12 @@ def _patches() -> Iterator[None]:
 @functools.cache
 def _in_block(original: Function, handler: Function) -> Function:
     """``handler(block, original, ...)`` for a thread in a block, and else ``original``."""
-
-    def paddles(*args: Any, **kwargs: Any) -> Any:
-        # Paddle 3.1's C++ takes an empty dictionary for keyword arguments.
-        return original(*args, **kwargs) if kwargs else original(*args)
+    paddles = functools.update_wrapper(functools.partial(internals.call, original), original)
 
     def replacement(*args: Any, **kwargs: Any) -> Any:
         block = BLOCKS.current
         return handler(block, paddles, *args, **kwargs) if block else paddles(*args, **kwargs)
 
-    paddles.__name__ = original.__name__
     return functools.update_wrapper(replacement, original)
 
 

@@ -144,7 +144,7 @@ def new_parameter(
         _defer_new(parameter)
 
 
-@handles((Parameter, "__init_by_tensor__"), suspended=False)
+@handles((Parameter, internals.INIT_BY_TENSOR), suspended=False)
 def new_parameter_from(
     block: Block, original: Function, /, parameter: Any, data: Any = None, *args: Any, **kwargs: Any
 ) -> None:

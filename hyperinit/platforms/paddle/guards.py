@@ -1,7 +1,7 @@
 """How deferred tensors and their layers behave outside a block, where Paddle is not patched.
 
 Copies and casts keep their recipes. What Paddle would get silently wrong raises: without memory,
-``numpy()`` is an empty array and ``item()`` is 0. The guards stand on the objects themselves,
+``numpy()`` is an empty array and ``item()`` is 0. Most guards stand on the objects themselves,
 and go when those get their values.
 """
 
@@ -21,7 +21,12 @@ import paddle
 
 from hyperinit.platforms.paddle import arrays, internals, records
 from hyperinit.platforms.paddle.records import BLOCKS, FILL_FIRST, Record
-from hyperinit.plugins import RecipeError, cast
+from hyperinit.plugins import RecipeError, Unknown, cast
+
+_TAKEN_OUTSIDE = (
+    "was given the data of a deferred tensor outside a block. Do that inside "
+    "`with init_empty_weights():`, or after materialize."
+)
 
 
 def _record(tensor: Any) -> Record:
@@ -139,6 +144,7 @@ _TENSOR_GUARDS: dict[str, Callable[..., Any]] = {
     "contiguous": _refuse_read,  # `DataParallel` asks for it, to broadcast the weights.
     "numpy": _refuse_read,
     "item": _refuse_read,
+    "view": _refuse_read,
     "__reduce_ex__": _refuse_read,
     internals.COPY_METHOD: _refuse_move,
     internals.LOCAL_METHOD: refuse_local_part,
@@ -159,9 +165,11 @@ _UNBOUND_GUARDS = {name: partial(_guarded, name) for name in _TENSOR_GUARDS}
 
 
 def _unseen_record(tensor: Any) -> Record | None:
-    """The record of a deferred tensor, unless a block is looking after it."""
-    is_seen = records.RECORDINGS.current or internals.has_memory(tensor)
-    return None if is_seen else records.record_of(tensor)
+    """The record of a guarded tensor without memory, unless a block is looking after it."""
+    is_guarded = isinstance(tensor, paddle.Tensor) and "numpy" in vars(tensor)
+    if not is_guarded or records.RECORDINGS.current or internals.has_memory(tensor):
+        return None
+    return records.record_of(tensor)
 
 
 def _get_data(tensor: Any) -> Any:
@@ -169,46 +177,78 @@ def _get_data(tensor: Any) -> Any:
 
 
 def _set_data(tensor: Any, value: Any) -> None:
-    is_deferred = _unseen_record(tensor)
+    was_deferred, source = _unseen_record(tensor), _unseen_record(value)
     internals.DATA.__set__(tensor, value)
-    if is_deferred and (source := _unseen_record(value)):
+    if source and was_deferred:
         records.attach(tensor, source.storage, source.view)
+    elif source:
+        _took_no_memory(tensor)
 
 
-class DataGuard:
-    """Unlike a method, ``data`` cannot be guarded on a tensor itself.
+def _init_by_tensor(parameter: Any, data: Any = None, *args: Any, **kwargs: Any) -> None:
+    _PLAIN[internals.INIT_BY_TENSOR](parameter, data, *args, **kwargs)
+    if _unseen_record(data):
+        _took_no_memory(parameter)
 
-    So it is guarded on Paddle's class, for as long as a deferred tensor or a block holds this.
+
+def _took_no_memory(tensor: Any) -> None:
+    records.attach(tensor, Unknown(tuple(tensor.shape), tensor.dtype, _TAKEN_OUTSIDE))
+    guard_tensor(tensor)
+
+
+def _copy(tensor: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+    if _unseen_record(source):  # Paddle would copy nothing.
+        _refuse_read(source)
+    return internals.call(_PLAIN["copy_"], tensor, source, *args, **kwargs)
+
+
+_CLASS_GUARDS = [
+    (paddle.Tensor, "data", property(_get_data, _set_data)),
+    (paddle.Tensor, "copy_", _copy),
+    (internals.Parameter, internals.INIT_BY_TENSOR, _init_by_tensor),
+]
+_PLAIN = {name: vars(owner)[name] for owner, name, _ in _CLASS_GUARDS if name in vars(owner)}
+
+
+class ClassGuards:
+    """For ``data``, and for real tensors that meet a deferred one, no guard fits on the object.
+
+    These stand on Paddle's classes, for as long as a deferred tensor or a block holds this.
     """
 
-    _property = property(_get_data, _set_data)
-    _held: ClassVar[weakref.WeakSet[DataGuard]] = weakref.WeakSet()
+    _held: ClassVar[weakref.WeakSet[ClassGuards]] = weakref.WeakSet()
     _lock = threading.RLock()
 
     @classmethod
-    def held(cls) -> DataGuard:
+    def held(cls) -> ClassGuards:
         with cls._lock:
-            if (guard := next(iter(cls._held), None)) is None:
-                cls._held.add(guard := cls())
-                paddle.Tensor.data = cls._property
-                weakref.finalize(guard, cls._remove)
-            return guard
+            if (guards := next(iter(cls._held), None)) is None:
+                cls._held.add(guards := cls())
+                cls._set(guarded=True)
+                weakref.finalize(guards, cls._remove)
+            return guards
 
     @classmethod
     def _remove(cls) -> None:
         with cls._lock:
             if not list(cls._held):  # Another thread may have made the next one.
-                paddle.Tensor.data = internals.DATA
+                cls._set(guarded=False)
+
+    @staticmethod
+    def _set(*, guarded: bool) -> None:
+        for owner, name, guard in _CLASS_GUARDS:
+            if name in _PLAIN:
+                setattr(owner, name, guard if guarded else _PLAIN[name])
 
 
 class _Bound(NamedTuple):
     tensor: weakref.ref[Any]  # The garbage collector cannot see a tensor's attributes.
     record: Record
-    data_guard: DataGuard
+    class_guards: ClassGuards
 
 
 def guard_tensor(tensor: Any) -> Any:
-    bound = _Bound(weakref.ref(tensor), _record(tensor), DataGuard.held())
+    bound = _Bound(weakref.ref(tensor), _record(tensor), ClassGuards.held())
     vars(tensor).update({name: MethodType(f, bound) for name, f in _UNBOUND_GUARDS.items()})
     return tensor
 

@@ -76,8 +76,9 @@ TENSOR_METHODS = (
     # These are written in Python, and check for memory or write to it by other means.
     *("set_value", "__bool__", "__float__", "__int__", "__index__", "__complex__", "__dlpack__"),
 )
+INIT_BY_TENSOR = "__init_by_tensor__"
 # What we patch only if it is there, since older versions lack it.
-OPTIONAL = {"__init_by_tensor__", "_new_shared_tensor", "stride", "_safe_save", "manual_seed"}
+OPTIONAL = {INIT_BY_TENSOR, "_new_shared_tensor", "stride", "_safe_save", "manual_seed"}
 INIT_BY_SHAPE = "__init_by_shape__" if hasattr(Parameter, "__init_by_shape__") else "__init__"
 CAST_METHOD = "_transform"  # of a layer: `Layer.to` and `amp.decorate` call it for each tensor
 COPY_METHOD = "_copy_to"  # of a tensor: every move to a device goes through it
@@ -107,6 +108,11 @@ def operator_bindings() -> list[tuple[dict[str, Any], str, str]]:
         for key, value in namespace.items()
         if id(value) in names
     ]
+
+
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Paddle 3.1's C++ takes an empty dictionary for keyword arguments."""
+    return function(*args, **kwargs) if kwargs else function(*args)
 
 
 def has_memory(tensor: Any) -> bool:

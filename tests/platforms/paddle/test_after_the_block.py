@@ -224,9 +224,35 @@ def test_the_data_of_any_deferred_tensor_refuses_to_be_read(name, read):
     assert tensor.data.item() == tensor.item() != 0
 
 
-def test_data_is_paddles_own_again_once_nothing_is_deferred(monkeypatch):
-    monkeypatch.setattr(guards.DataGuard, "_held", weakref.WeakSet())  # without other tests' models
-    monkeypatch.setattr(paddle.Tensor, "data", internals.DATA)
+@pytest.mark.parametrize(
+    "use", [lambda w: paddle.ones([4, 4]).copy_(w, True), lambda w: w.view([16])]
+)
+def test_what_would_find_no_values_in_a_deferred_tensor_is_refused(use):
+    with pytest.raises(HyperinitError, match="is deferred"):
+        use(deferred(linear).weight)
+
+
+@pytest.mark.parametrize("way", ["data", "nn.Parameter"])
+def test_a_tensor_that_takes_deferred_data_outside_a_block_can_only_be_loaded(way):
+    layer, weight = linear(), deferred(linear).weight
+    if way == "data":
+        layer.weight.data = weight
+    else:
+        layer.weight = nn.Parameter(weight)
+    with pytest.raises(HyperinitError, match="is deferred"):
+        layer.weight.numpy()
+    with pytest.raises(HyperinitError, match="outside a block"):
+        hyperinit.materialize(layer, seed=0)
+    hyperinit.load(layer, {"weight": paddle.ones([4, 4])})
+    assert (values(layer.weight) == 1).all()
+
+
+def test_paddles_classes_are_its_own_again_once_nothing_is_deferred(monkeypatch):
+    gc.collect()
+    monkeypatch.setattr(guards.ClassGuards, "_held", weakref.WeakSet())  # less other tests' models
+    for owner, name, _ in guards._CLASS_GUARDS:
+        if name in guards._PLAIN:
+            monkeypatch.setattr(owner, name, guards._PLAIN[name])
     kept, dropped = deferred(linear), deferred(linear)
     hyperinit.materialize(kept, seed=0)
     assert paddle.Tensor.data is not internals.DATA
