@@ -59,7 +59,7 @@ def test_any_strides_into_any_strides(file, data):
     dtype = data.draw(st.sampled_from([FLOAT32, BFLOAT16, np.float64]))
     out = np.empty([len(box[dim]) for dim in order], dtype).transpose(np.argsort(order))
     with pytest.MonkeyPatch.context() as patch:  # Small limits bring every way of reading in.
-        for limit in ("_SCRATCH", "_LONG_RUN", "_WINDOW", "REQUEST", "_REQUEST_GAP"):
+        for limit in ("_SCRATCH", "_LONG_RUN", "_WINDOW", "REQUEST", "REQUEST_GAP"):
             patch.setattr(ranges, f"{limit}_BYTES", data.draw(st.sampled_from([8, 50, 300])))
         source.fill(box, out, Context())
     assert_same(out, whole[boxes.index_of(box)].astype(dtype))

@@ -51,7 +51,9 @@ def read_json(file: CheckpointPath, offset: int, size: int) -> Any:
         raise damaged(file, f"it has {size} bytes of JSON, and the limit is {MAX_JSON_BYTES}")
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        if len(found := dict(pairs)) == len(pairs):
+            return found
+        found = {}
         for key, value in pairs:
             if found.setdefault(key, value) is not value and found[key] != value:
                 raise damaged(file, f"it lists {key[:200]!r} twice")

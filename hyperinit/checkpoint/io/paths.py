@@ -91,6 +91,11 @@ class CheckpointPath(ABC):
     def _will_read(self, size: int, *, now: bool) -> None:  # noqa: B027
         """Notice of a read of values, in a plan or as it begins. A store may download the file."""
 
+    def _require_unchanged(self) -> None:
+        """Raise if a file is known to have changed, without asking a server."""
+        if local := self._local:
+            local.check_unchanged()
+
     def _require_access(self) -> None:  # noqa: B027
         """Raise if the path only seems to be absent or empty, because a server hides it."""
 
@@ -145,15 +150,20 @@ class LocalPath(CheckpointPath):
 
     @cached_property
     def _identity(self) -> tuple[int, int, int]:
+        return _identity_of(self._status)
+
+    @cached_property
+    def _status(self) -> os.stat_result:
         with self._explained():
             status = os.stat(self.path)
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{self} is not a regular file, so it cannot be read by range.")
-        return _identity_of(status)
+        return status
 
     @property
     def _version(self) -> object:
-        return self._identity[1], self.head
+        # Two nodes may hold other weights under one name. No copying tool can preserve the ctime.
+        return self._status.st_mtime_ns, self._status.st_ctime_ns, self.head
 
     @property
     def _local(self) -> LocalPath:

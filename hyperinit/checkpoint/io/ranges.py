@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from hyperinit.checkpoint.io.paths import CheckpointPath
+from hyperinit.checkpoint.io.received import Arrived, Receiving
 from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.errors import CheckpointError
 from hyperinit.core.layout import boxes
@@ -20,11 +20,11 @@ from hyperinit.core.recipes.base import Axis, Context, Recipe, walk
 from hyperinit.core.recipes.external import External
 
 REQUEST_BYTES = 4 << 20
+REQUEST_GAP_BYTES = 256 << 10  # Fetching less than this in vain is faster than asking again.
 
 _SCRATCH_BYTES = 512 << 10  # It stays in a core's cache between the read and the cast.
 _LONG_RUN_BYTES = 64 << 10  # This much is worth a system call of its own.
 _WINDOW_BYTES = 8 << 20
-_REQUEST_GAP_BYTES = 256 << 10  # Fetching less than this in vain is faster than asking again.
 
 # Mapped pages count as resident memory, however many threads there are.
 _windows = threading.BoundedSemaphore(8)
@@ -52,23 +52,18 @@ class InFile(External):
 
     def expect(self, box: Box) -> None:
         """Requests take in small gaps, so a column shard costs nearly all of its tensor."""
+        if not self.remote:
+            return
         itemsize, strides = self.dtype.itemsize, self.strides
         shape = tuple(len(box[dim]) for dim in self.order)
         steps = tuple(box[dim].step * strides[dim] * (len(box[dim]) > 1) for dim in self.order)
-        merged = _widest_gap(shape, steps) <= _REQUEST_GAP_BYTES
+        merged = widest_gap(shape, steps) <= REQUEST_GAP_BYTES
         size = extent(shape, steps, itemsize) if merged else boxes.volume(box) * itemsize
         self.file._will_read(size, now=False)
 
-    def prepare(self) -> None:
-        if local := self.file._local:
-            local.check_unchanged()
-
-
-@dataclass
-class Receiving(Context):
-    """Other ranks send some of the bytes. ``supply`` fills a box from them, or returns false."""
-
-    supply: Callable[[FileRange, Box, Array], bool] = field(kw_only=True)
+    @property
+    def store(self) -> CheckpointPath:
+        return self.file
 
 
 class FileRange(InFile):
@@ -105,8 +100,6 @@ class FileRange(InFile):
         return FileRange(self.file, self.offset, shape, self.dtype, tuple(strides))
 
     def fill(self, box: Box, out: Array, context: Context) -> None:
-        if isinstance(context, Receiving) and context.supply(self, box, out):
-            return
         pairs = list(zip(box, self.strides, strict=True))
         offset = self.offset + sum(span.start * stride for span, stride in pairs)
         steps = [span.step * stride for span, stride in pairs if len(span) > 1]
@@ -119,7 +112,8 @@ class FileRange(InFile):
         itemsize = self.dtype.itemsize
         span = extent(out.shape, strides, itemsize)
         run = contiguous_bytes(out.shape, strides, itemsize)
-        local = self.file._local
+        # Mappings are for what the system has in memory: elsewhere, each fault is a small read.
+        local = None if isinstance(context, Receiving) else self.file._local
         if run == out.size * itemsize and out.dtype == self.dtype and out.flags.c_contiguous:
             self._read(offset, out, context)
             return
@@ -127,7 +121,7 @@ class FileRange(InFile):
         worth_mapping = run < _LONG_RUN_BYTES or (run == span and out.dtype != self.dtype)
         windowed = worth_mapping and span > _LONG_RUN_BYTES
         if local is None:
-            limit = REQUEST_BYTES if _widest_gap(out.shape, strides) <= _REQUEST_GAP_BYTES else 0
+            limit = REQUEST_BYTES if widest_gap(out.shape, strides) <= REQUEST_GAP_BYTES else 0
         elif windowed:
             limit = _WINDOW_BYTES
         else:
@@ -156,14 +150,32 @@ class FileRange(InFile):
     def _copy_through_scratch(
         self, offset: int, span: int, strides: Shape, out: Array, context: Context
     ) -> None:
-        scratch = np.empty(span, np.uint8)
-        self._read(offset, scratch, context)
+        has_gaps = span > out.size * self.dtype.itemsize
+        arrived = self._arrived(offset, span, context) if has_gaps else []
+        if arrived and len(arrived[0].data) == span:
+            scratch = arrived[0].data
+        else:
+            self._read(offset, scratch := np.empty(span, np.uint8), context)
         kernel.convert(np.ndarray(out.shape, self.dtype, scratch, 0, strides), out)
 
     def _read(self, offset: int, out: Array, context: Context) -> None:
-        self.file._will_read(out.nbytes, now=True)
-        self.file._read_into(offset, out.reshape(-1).view(np.uint8).data)
-        context.reads.append(out.nbytes)
+        flat, done = out.reshape(-1).view(np.uint8), 0
+        for start, data in self._arrived(offset, len(flat), context):
+            self._fetch(offset + done, flat[done : start - offset], context)
+            done = start - offset + len(data)
+            flat[start - offset : done] = data
+        self._fetch(offset + done, flat[done:], context)
+
+    def _arrived(self, offset: int, size: int, context: Context) -> list[Arrived]:
+        if isinstance(context, Receiving) and context.file is self.file:
+            return list(context.parts(offset, offset + size))
+        return []
+
+    def _fetch(self, offset: int, out: Array, context: Context) -> None:
+        if size := len(out):
+            self.file._will_read(size, now=True)
+            self.file._read_into(offset, out.data)
+            context.reads.append(size)
 
 
 def extent(shape: Shape, strides: Shape, itemsize: int) -> int:
@@ -183,7 +195,7 @@ def contiguous_bytes(shape: Shape, strides: Shape, itemsize: int) -> int:
     return run
 
 
-def _widest_gap(shape: Shape, strides: Shape) -> int:
+def widest_gap(shape: Shape, strides: Shape) -> int:
     gaps = (step - extent(shape[d + 1 :], strides[d + 1 :], 1) for d, step in enumerate(strides))
     return max(gaps, default=0)
 
@@ -204,7 +216,6 @@ class Lazy(InFile):
         return self._found
 
     def prepare(self) -> None:
-        super().prepare()
         self.resolve()
 
     def fill(self, box: Box, out: Array, context: Context) -> None:

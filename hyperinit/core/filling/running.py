@@ -6,7 +6,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Protocol
 
 from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, listing
@@ -16,14 +16,25 @@ from hyperinit.core.filling.overflow import warn_of_overflow
 from hyperinit.core.filling.progress import progress_bar
 from hyperinit.core.random.stream import Key
 from hyperinit.core.recipes.base import Recipe
-from hyperinit.core.recipes.external import REMOTE_THREADS, prepare_all
+from hyperinit.core.recipes.external import prepare_all
 
 _log = logging.getLogger(__name__)
 
-# Does those of the jobs that it can do together with other ranks, and returns the bytes read.
-Sharing: TypeAlias = Callable[
-    [Backend, Sequence[Job], Mapping[int, Key], Callable[[int], None], int], int
-]
+
+class Sharing(Protocol):
+    """Does the jobs in the way that suits their files, and returns the bytes read."""
+
+    @property
+    def has_other_ranks(self) -> bool: ...
+
+    def fill(
+        self,
+        backend: Backend,
+        jobs: Sequence[Job],
+        keys: Mapping[int, Key],
+        advance: Callable[[int], None],
+        remote: bool,
+    ) -> int: ...
 
 
 def run(
@@ -38,18 +49,20 @@ def run(
 ) -> int:
     """Fill every shard, or take it from ``mapped``. Return the bytes read from files."""
     started = time.perf_counter()
-    externals = prepare_all((job.recipe for job in jobs), announce=shared is None)
-    threads = REMOTE_THREADS if any(external.remote for external in externals) else None
+    is_alone = not (shared and shared.has_other_ranks)
+    externals = prepare_all((job.recipe for job in jobs), announce=is_alone)
     try:
         for job in (job for job in jobs if not job.in_place and job.target.device == "cpu"):
             if mapped and (pages := mapped(job.recipe, job.dtype)) is not None:
                 install(backend, job, pages)
         rest = [job for job in jobs if not job.done]
-        total, read = sum(job.nbytes for job in rest), 0
+        total = sum(job.nbytes for job in rest)
         with progress_bar(label, total, progress, backend.rank()) as advance:
-            if shared:
-                read += shared(backend, rest, keys, advance, threads or backend._threads())
-            read += fill(backend, [job for job in rest if not job.done], keys, advance, threads)
+            if shared and externals:
+                remote = any(external.remote for external in externals)
+                read = shared.fill(backend, rest, keys, advance, remote)
+            else:
+                read = fill(backend, rest, keys, advance)
     except BaseException as error:
         if isinstance(error, OSError) and (externals or isinstance(error, CheckpointError)):
             kind = (
@@ -66,7 +79,7 @@ def run(
         total,
         len(jobs) - len(rest),
         read,
-        threads or backend._threads(),
+        backend._threads(),
         time.perf_counter() - started,
     )
     warn_of_overflow([job.target for job in jobs if job.overflowed])

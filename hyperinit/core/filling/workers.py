@@ -24,6 +24,13 @@ class Workers(ThreadPoolExecutor):
         super().shutdown(wait, cancel_futures=cancel_futures)
 
 
+def result_of(future: Future[T]) -> T:
+    """Wakes now and then: Ctrl-C that comes just before a wait is not seen until that ends."""
+    while not future.done():
+        wait([future], timeout=0.5)
+    return future.result()
+
+
 def abandonable(call: Callable[[], T]) -> T:
     """The result of a call that may block for long. It must not write to the caller's memory.
 

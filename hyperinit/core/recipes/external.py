@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from hyperinit.core.dtypes import DType
 from hyperinit.core.layout import boxes
@@ -10,6 +11,12 @@ from hyperinit.core.layout.boxes import Box
 from hyperinit.core.recipes.base import Recipe, reaching
 
 REMOTE_THREADS = 8  # for reads that wait more than they compute
+
+
+class Store(Protocol):
+    """A file, which many recipes may have in common."""
+
+    def _require_unchanged(self) -> None: ...
 
 
 class External(Recipe):
@@ -23,6 +30,10 @@ class External(Recipe):
     def source(self) -> str:
         """Where it lies, in words."""
         return "a tensor in memory"
+
+    @property
+    def store(self) -> Store | None:
+        return None
 
     @property
     def remote(self) -> bool:
@@ -59,6 +70,8 @@ def prepare_all(recipes: Iterable[Recipe], *, announce: bool = True) -> list[Ext
                     found[recipe] = None
                     if announce:
                         recipe.expect(box)
+    for store in dict.fromkeys(filter(None, (external.store for external in found))):
+        store._require_unchanged()
     for external in found:
         external.prepare()
     return list(found)

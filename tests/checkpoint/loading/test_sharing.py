@@ -22,7 +22,7 @@ from hyperinit import (
     open_checkpoint,
 )
 from hyperinit.checkpoint.io.paths import LocalPath
-from hyperinit.checkpoint.loading.sharing import received, streaming, stripes
+from hyperinit.checkpoint.loading.sharing import scheduling, streaming, stripes
 from hyperinit.plugins import Backend, Replay
 from tests.checkpoint.loading.toys import assert_holds, is_untouched, model_for, numbers
 from tests.toy import Model, ToyBackend
@@ -118,9 +118,8 @@ def test_each_byte_is_read_once_and_the_bits_are_a_plain_loads(on_ranks, file, l
 @given(st.data())
 def test_any_arrangement_with_tiny_stripes_and_windows(on_ranks, tmp_path, monkeypatch, data):
     sizes = {
-        streaming: ["_WINDOW_BYTES", "_BATCH_BYTES", "STRIPE_BYTES"],
+        scheduling: ["WINDOW_BYTES", "_BATCH_BYTES", "STRIPE_BYTES", "_SMALL_NEED", "_LONG_READ"],
         stripes: ["_SMALLEST_STRIPE", "STRIPE_BYTES"],
-        received: ["_PIECE_BYTES"],
     }
     for module, names in sizes.items():
         for name in names:
@@ -186,10 +185,10 @@ def test_ranks_with_other_files_or_nothing_to_read_get_their_own(on_ranks, file,
 
 def test_two_versions_of_one_path_are_not_mixed(on_ranks, file, tmp_path):
     shutil.copy(file, path := tmp_path / file.name)
-    old = received.identity_of(LocalPath(str(path)))
-    assert old == received.identity_of(LocalPath(str(path)))
+    old = scheduling.identity_of(LocalPath(str(path)))
+    assert old == scheduling.identity_of(LocalPath(str(path)))
     save_file({name: -each for name, each in WEIGHTS.items()}, path)
-    assert old != received.identity_of(LocalPath(str(path)))
+    assert old != scheduling.identity_of(LocalPath(str(path)))
 
 
 def test_a_refusal_on_one_rank_is_raised_on_all_before_anything_is_written(on_ranks, file):
@@ -207,10 +206,16 @@ def test_a_failure_midway_is_raised_on_all(on_ranks, file, monkeypatch, step, ca
     original, calls = getattr(streaming._Stream, step), []
 
     def failing(self, *arguments):
-        if self._group.rank == 1 and len(calls.append(None) or calls) == call:
+        if rank_of[self] == 1 and len(calls.append(None) or calls) == call:
             raise ZeroDivisionError("Out of luck.")
         return original(self, *arguments)
 
+    def begin(self, *arguments):
+        rank_of[self] = own.rank
+        run(self, *arguments)
+
+    rank_of, run = {}, streaming._Stream.run
+    monkeypatch.setattr(streaming._Stream, "run", begin)
     monkeypatch.setattr(streaming._Stream, step, failing)
     models = [model_for(WEIGHTS) for _ in range(4)]
     errors = on_ranks(lambda rank: load(models[rank], file, share=True))
@@ -242,8 +247,9 @@ runs = st.lists(st.tuples(st.integers(0, 60), st.integers(1, 40)), max_size=4)
 def test_stripes_cover_what_two_ranks_need_once_and_in_order(everyones):
     unit = 1 << 19
     needs = [
-        stripes.coarsened(
-            {f: [(a * unit, (a + n) * unit) for a, n in r] for f, r in each.items()}, 2
+        stripes.stated(
+            [(f, [(a * unit, (a + n) * unit) for a, n in r]) for f, r in each.items()],
+            stripes._STATED_RUNS // 2,
         )
         for each in everyones
     ]

@@ -1,1 +1,1 @@
-"""``share=True``: what several ranks need of a file is read by one, and broadcast."""
+"""Reads in file order and in long runs: from slow storage, and once for all ranks that share."""

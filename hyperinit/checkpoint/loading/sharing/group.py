@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from hyperinit.checkpoint.loading.sharing.stripes import Needs, Stripe, stripes_for
+from hyperinit.checkpoint.io.needs import Run
+from hyperinit.checkpoint.loading.sharing.stripes import Stripe, stated, stripes_for
 from hyperinit.core import errors
 from hyperinit.core.dtypes import Array
 from hyperinit.core.errors import BackendError, HyperinitError
 from hyperinit.core.filling.backend import Backend
-from hyperinit.core.filling.memory import host_array
 
 _ALIGNMENT = 8  # Some frameworks send only floats.
-_INTACT, _FAILED = 1, 2  # in a message's last byte
+_NOTHING, _INTACT, _FAILED = range(3)  # in a message's last byte
 
 
 class Group:
@@ -30,9 +30,9 @@ class Group:
         self._is_over = False  # All know of a failure, or the connection is lost.
         self._awaited: list[Stripe] = []  # last first: the broadcasts that the others will make
 
-    def agree(self, needs: Needs) -> list[Stripe]:
+    def agree(self, needs: Iterable[tuple[str, Iterable[Run]]]) -> list[Stripe]:
         """Who sends what. Each stripe must then be passed to `exchange`, in order."""
-        self._meet({"needs": needs})
+        self._meet({"needs": stated(needs, self.size)})
         return self._awaited[::-1]
 
     def exchange(self, message: Array | None) -> Array:
@@ -41,12 +41,16 @@ class Group:
         message = message_for(stripe) if message is None else message
         if not self._broadcast(message, _INTACT):
             self._meet({})  # This raises the reader's error.
+            raise BackendError(f"Rank {stripe.reader} stopped before it had sent its part.")
         return message[: stripe.size]
 
     def _broadcast(self, message: Array, state: int) -> bool:
-        message[-1] = state
+        reader = self._awaited.pop().reader
+        message[-1] = state if reader == self.rank else _NOTHING
         with self._connection():
-            self._backend._broadcast(message, self._awaited.pop().reader)
+            self._backend._broadcast(message, reader)
+            if message[-1] not in (_INTACT, _FAILED):
+                raise ConnectionError(f"The broadcast from rank {reader} did not arrive.")
         if message[-1] != _INTACT:
             self._awaited = []
         return bool(message[-1] == _INTACT)
@@ -84,7 +88,7 @@ class Group:
 
 
 def message_for(stripe: Stripe) -> Array:
-    return host_array((stripe.size // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT,), np.dtype(np.uint8))
+    return np.empty(stripe.size // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT, np.uint8)
 
 
 @contextmanager

@@ -8,16 +8,20 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-Run: TypeAlias = tuple[int, int]  # where bytes start and stop in a file
+from hyperinit.checkpoint.io.needs import Run
+from hyperinit.checkpoint.io.ranges import REQUEST_BYTES
+
 Needs: TypeAlias = Mapping[str, Sequence[Run]]  # one rank's, merged, by file
 
-STRIPE_BYTES = 8 << 20
+STRIPE_BYTES = REQUEST_BYTES
 _SMALLEST_STRIPE = 1 << 20  # Even what only one rank needs is shared, if it is shorter.
-_GAP_BYTES = 4 << 10  # A format's headers and padding between two tensors are read along.
+GAP_BYTES = 4 << 10  # A format's headers and padding between two tensors are read along.
+_ENOUGH_STRIPES = 128  # With fewer, connections stand idle while the last ones arrive.
+_STATED_RUNS = 1 << 18  # by all ranks together
 
 
 class Stripe(NamedTuple):
-    """Runs of one file that a rank reads, and sends to all others as one message."""
+    """Runs of one file that a rank reads and, if they are shared, sends as one message."""
 
     file: str
     runs: list[Run]
@@ -28,7 +32,7 @@ class Stripe(NamedTuple):
         return sum(stop - start for start, stop in self.runs)
 
 
-def merged(runs: Iterable[Run], gap: int = _GAP_BYTES) -> list[Run]:
+def merged(runs: Iterable[Run], gap: int = GAP_BYTES) -> list[Run]:
     """The runs in order, joined where no more than ``gap`` bytes lie between them."""
     result: list[Run] = []
     for start, stop in sorted(runs):
@@ -39,9 +43,12 @@ def merged(runs: Iterable[Run], gap: int = _GAP_BYTES) -> list[Run]:
     return result
 
 
-def coarsened(needs: Mapping[str, Iterable[Run]], limit: int) -> dict[str, list[Run]]:
-    """Merged needs, in which the narrowest gaps are closed until about ``limit`` are left."""
-    exact = {file: merged(runs) for file, runs in needs.items()}
+def stated(needs: Iterable[tuple[str, Iterable[Run]]], ranks: int) -> dict[str, list[Run]]:
+    """What a rank tells the others. The narrowest gaps are closed until the message is short."""
+    limit = max(_STATED_RUNS // ranks, 1)
+    exact: dict[str, list[Run]] = {}
+    for file, runs in needs:
+        exact[file] = merged([*exact.get(file, ()), *runs])
     gaps = [b[0] - a[1] for runs in exact.values() for a, b in itertools.pairwise(runs)]
     if len(gaps) <= limit:
         return exact
@@ -60,8 +67,7 @@ def stripes_for(everyones: Sequence[Needs]) -> list[Stripe]:
         for file, ranks in users.items()
         if len(ranks) > 1
     }
-    total = sum(stop - start for runs in shared.values() for start, stop in runs)
-    size = min(max(total // (4 * len(everyones)), _SMALLEST_STRIPE), STRIPE_BYTES)
+    size = _stripe_size(shared)
     stripes, loads = [], np.zeros(len(everyones), np.int64)
     for file, runs in shared.items():
         readers = np.array(users[file])  # No other rank has opened the file.
@@ -69,6 +75,16 @@ def stripes_for(everyones: Sequence[Needs]) -> list[Stripe]:
             stripes.append(stripe := Stripe(file, part, int(readers[loads[readers].argmin()])))
             loads[stripe.reader] += stripe.size
     return stripes
+
+
+def stripes_alone(needs: Needs) -> list[Stripe]:
+    size = _stripe_size(needs)
+    return [Stripe(file, part, 0) for file, runs in needs.items() for part in _cut(runs, size)]
+
+
+def _stripe_size(needs: Needs) -> int:
+    total = sum(stop - start for runs in needs.values() for start, stop in runs)
+    return min(max(total // _ENOUGH_STRIPES, _SMALLEST_STRIPE), STRIPE_BYTES)
 
 
 def _shared(runs: Sequence[Run]) -> list[Run]:
