@@ -12,6 +12,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 from benchmarks.measure import MIB
 
@@ -49,7 +50,7 @@ class _Handler(SimpleHTTPRequestHandler):
         time.sleep(LATENCY)
         with self.server.lock:
             self.server.counts.requests.value += 1
-        file, span = Path(self.translate_path(self.path)), range(0)
+        file, span = Path(self.translate_path(urlsplit(self.path).path)), range(0)
         if not file.is_file():
             self.send_response(404)
         else:
