@@ -76,12 +76,12 @@ class _Store:
     """The file system of one opened checkpoint, and one object for each of its paths."""
 
     def __init__(self, url: str) -> None:
-        self._url = url
+        self.url = url
         self._paths: dict[str, RemotePath] = {}
         self._connections: dict[int, tuple[Any, str, threading.Lock]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Store, (self._url,)
+        return _Store, (self.url,)
 
     def at(self, path: str) -> RemotePath:
         return self._paths.setdefault(path, RemotePath(self, path))
@@ -92,7 +92,7 @@ class _Store:
         if (process := os.getpid()) not in self._connections:
             from fsspec.core import url_to_fs
 
-            filesystem, path = url_to_fs(self._url, skip_instance_cache=True)
+            filesystem, path = url_to_fs(self.url, skip_instance_cache=True)
             self._connections.setdefault(process, (filesystem, path, threading.Lock()))
         return self._connections[process]
 
@@ -140,7 +140,8 @@ class RemotePath(CheckpointPath):
 
     @property
     def _version(self) -> object:
-        return [str(self._info.get(key)) for key in _VERSION_KEYS], self.head
+        # The name leaves out the archive or the host that the file is in.
+        return self._store.url, [str(self._info.get(key)) for key in _VERSION_KEYS], self.head
 
     def _describe(self) -> dict[str, Any]:
         with explained(self), self._store.filesystem() as filesystem:

@@ -1,16 +1,13 @@
-"""The machine's resources, as the fill loop uses them."""
+"""Host memory for shards."""
 
 from __future__ import annotations
 
 import math
 import mmap
-import os
-from collections.abc import Mapping
 
 import numpy as np
 
 from hyperinit.core.dtypes import Array, DType
-from hyperinit.core.filling import threads
 from hyperinit.core.layout.boxes import Shape
 
 HUGE_PAGE = 2 << 20
@@ -26,11 +23,3 @@ def host_array(shape: Shape, dtype: DType) -> Array:
     raw = np.empty(size + _CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % _CACHE_LINE
     return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def thread_count(environment: Mapping[str, str]) -> int:
-    return threads.thread_count()
-
-
-def environment_at_start() -> Mapping[str, str]:
-    return os.environ

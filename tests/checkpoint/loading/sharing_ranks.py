@@ -35,6 +35,8 @@ def started(framework):
 
     with suppress(SystemError):  # With NumPy 2, a process's first operation raises.
         mindspore.ops.mul(mindspore.Tensor([1.0]), 2)
+    if os.environ["MS_ROLE"] == "MS_WORKER":
+        os.environ["MS_NODE_TIMEOUT"] = "15"  # Only then does it give up on a rank that has died.
     mindspore.communication.init()
     return mindspore.nn.Embedding
 
@@ -78,18 +80,31 @@ def main(framework, folder):
         assert model.weight.full_tensor().equal(saved.weight.full_tensor())
         return read
 
-    def death():
+    def other_checkpoints():
         if rank == 1:
-            type(backend)._broadcast = lambda *_: os._exit(0)
+            return loaded(table()[::-1], folder / "reversed.safetensors")
+        return loaded(table())
+
+    def death():
+        """Rank 1 ends after one broadcast, with no more goodbye than a killed process has."""
+        broadcast, model = type(backend)._broadcast, layer(ROWS, COLUMNS)
+
+        def last(*arguments):
+            broadcast(*arguments)
+            os._exit(0)
+
+        if rank == 1:
+            type(backend)._broadcast = last
         with pytest.raises(HyperinitError, match="lost touch with the others"):
-            loaded(table())
+            load(model, file, saved_by="torch", share=True)
+        return all(info.recipe is not None for info in backend.describe(model))
 
     checks = {"replicas": lambda: loaded(table()), "columns": columns, "failure": failure}
+    checks["other checkpoints"] = other_checkpoints
     if framework == "torch":
-        checks |= {"hsdp": hsdp_from_a_distributed_checkpoint, "death": death}
-    report(checks)
-    if framework == "torch":
-        os._exit(0)  # The others notice at once, and nothing waits for the rank that died.
+        checks["hsdp"] = hsdp_from_a_distributed_checkpoint
+    report(checks | {"death": death})
+    os._exit(0)  # The others notice at once, and nothing waits for the rank that died.
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 """`share=True`, with threads as the ranks. `test_sharing_ranks` has real processes."""
 
+import json
+import os
 import shutil
+import tarfile
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -114,7 +118,7 @@ def test_each_byte_is_read_once_and_the_bits_are_a_plain_loads(on_ranks, file, l
         assert max(reads) < BYTES / 3
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=30)
 @given(st.data())
 def test_any_arrangement_with_tiny_stripes_and_windows(on_ranks, tmp_path, monkeypatch, data):
     sizes = {
@@ -130,7 +134,8 @@ def test_any_arrangement_with_tiny_stripes_and_windows(on_ranks, tmp_path, monke
     layouts = data.draw(
         st.lists(st.tuples(st.integers(0, 1), st.integers(0, 2)), min_size=3, max_size=3)
     )
-    in_place = data.draw(st.booleans())
+    monkeypatch.setattr(streaming, "are_cached", lambda *_: own.is_warm)
+    in_place, share = data.draw(st.booleans()), data.draw(st.booleans())
 
     def run(rank):
         one, two = open_checkpoint(tmp_path / "one"), open_checkpoint(tmp_path / "two")
@@ -142,9 +147,11 @@ def test_any_arrangement_with_tiny_stripes_and_windows(on_ranks, tmp_path, monke
         shapes = {name: numbers(*each.shape) for name, each in stored.items()}
         dim, part = layouts[rank]
         plan = ShardPlan(Mesh(a=3), {"*": Shard(dim)}, part)
+        own.is_warm = True
         load(plain := model_for(shapes), stored, plan=plan)
+        own.is_warm = False
         model = materialize(model_for(shapes), seed=0, plan=plan) if in_place else model_for(shapes)
-        load(model, stored, plan=plan, share=True)
+        load(model, stored, plan=plan, share=share)
         assert_holds(model, {name: plain[name] for name in stored})
 
     assert on_ranks(run, 3) == [None] * 3
@@ -187,8 +194,26 @@ def test_two_versions_of_one_path_are_not_mixed(on_ranks, file, tmp_path):
     shutil.copy(file, path := tmp_path / file.name)
     old = scheduling.identity_of(LocalPath(str(path)))
     assert old == scheduling.identity_of(LocalPath(str(path)))
-    save_file({name: -each for name, each in WEIGHTS.items()}, path)
+    before = path.stat()
+    save_file({**WEIGHTS, "norm": -WEIGHTS["norm"]}, path)  # the same size and first bytes
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # as cp -p or tar would
     assert old != scheduling.identity_of(LocalPath(str(path)))
+
+
+def test_files_of_one_name_in_two_archives_are_not_mixed(on_ranks, tmp_path):
+    weights = [{"a": numbers(4096), "b": numbers(8, start=rank)} for rank in range(2)]
+    for rank, each in enumerate(weights):
+        save_file(each, path := tmp_path / "model.safetensors")
+        os.utime(path, (0, 0))
+        with tarfile.open(tmp_path / f"{rank}.tar", "w") as archive:
+            archive.add(path, path.name)
+
+    def run(rank):
+        model = model_for(weights[rank])
+        load(model, f"tar://model.safetensors::{tmp_path}/{rank}.tar", share=True)
+        assert_holds(model, weights[rank])
+
+    assert on_ranks(run, 2) == [None] * 2
 
 
 def test_a_refusal_on_one_rank_is_raised_on_all_before_anything_is_written(on_ranks, file):
@@ -225,6 +250,51 @@ def test_a_failure_midway_is_raised_on_all(on_ranks, file, monkeypatch, step, ca
         assert_holds(model, {k: v for k, v in WEIGHTS.items() if model[k] is not None})
 
 
+def test_a_broadcast_that_returns_without_its_bytes(on_ranks, file, monkeypatch):
+    monkeypatch.setattr(ToyBackend, "_broadcast", lambda self, message, sender: None)
+    models = [model_for(WEIGHTS) for _ in range(4)]
+    for error in on_ranks(lambda rank: load(models[rank], file, share=True)):
+        assert "did not arrive" in str(error)
+    assert all(model[name] is None for model in models for name in WEIGHTS if name != "norm")
+
+
+@pytest.mark.backend("torch")
+def test_checksums_are_compared_as_in_a_plain_load(on_ranks, tmp_path):
+    import torch
+
+    torch.save({"a": torch.tensor(values := numbers(64))}, path := tmp_path / "model.pt")
+    path.write_bytes(path.read_bytes().replace(values.tobytes(), (-values).tobytes()))
+    for error in on_ranks(lambda rank: load(model_for({"a": values}), path, share=True)):
+        assert "checksum" in str(error)
+
+
+def test_staging_stays_bounded(on_ranks, tmp_path):
+    """The shards are left out of the count, and so are the 64 MiB that real tensors may add."""
+    shape, size = (1 << 14, 1 << 13), 512 << 20
+    header = json.dumps({"a": {"dtype": "F32", "shape": shape, "data_offsets": (0, size)}})
+    (path := tmp_path / "sparse").write_bytes(len(header).to_bytes(8, "little") + header.encode())
+    os.truncate(path, path.stat().st_size + size)
+
+    def run(rank):
+        model = model_for({"a": np.broadcast_to(np.float32(0), shape)})
+        plan = ShardPlan(Mesh(a=64), {"*": Shard(1)}, rank)
+        return load(model, path, plan=plan, share=True).bytes_read
+
+    tracemalloc.start()
+    try:
+        assert sum(on_ranks(run, 2)) == pytest.approx(size, rel=0.01)
+        assert tracemalloc.get_traced_memory()[1] < 2 * (192 << 20)
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("ranks", "is_shared"), [(8, True), (1024, False)])
+def test_short_rows_are_not_sent_to_a_great_many_ranks(ranks, is_shared):
+    row = 100_000
+    needs = [{"file": np.array([(rank * row, (rank + 1) * row)])} for rank in range(ranks)]
+    assert sum(each.size for each in stripes.stripes_for(needs)) == is_shared * ranks * row
+
+
 def test_a_backend_that_cannot_broadcast_is_refused(on_ranks, file, monkeypatch):
     monkeypatch.setattr(ToyBackend, "_broadcast", Backend._broadcast)
     for error in on_ranks(lambda rank: load(model_for(WEIGHTS), file, share=True)):
@@ -253,7 +323,7 @@ def test_stripes_cover_what_two_ranks_need_once_and_in_order(everyones):
         )
         for each in everyones
     ]
-    planned = stripes.stripes_for(needs)
+    planned = stripes.stripes_for([{f: np.array(r) for f, r in each.items()} for each in needs])
     assert all(each.file in needs[each.reader] for each in planned)
     assert all(each.size <= stripes.STRIPE_BYTES for each in planned)
     for file in "ab":

@@ -21,6 +21,7 @@ BYTES = sharing_ranks.ROWS * sharing_ranks.COLUMNS * 4
 )
 def test_on_real_ranks(tmp_path, framework, size):
     save_file({"weight": sharing_ranks.table()}, tmp_path / "table.safetensors")
+    save_file({"weight": sharing_ranks.table()[::-1].copy()}, tmp_path / "reversed.safetensors")
     outputs = LAUNCHERS[framework](sharing_ranks.__file__, size, framework, tmp_path, size)
     for check in ("replicas", "columns", *["hsdp"] * (framework == "torch")):
         reads = results(outputs, check)
@@ -29,5 +30,5 @@ def test_on_real_ranks(tmp_path, framework, size):
     for rank, (kind, message) in enumerate(results(outputs, "failure")):
         assert (kind, "absent.safetensors" in message) == ("CheckpointNotFoundError", True)
         assert message.startswith("Rank 1 failed") == (rank != 1)
-    if framework == "torch":
-        assert results(outputs[:1] + outputs[2:], "death") == [None] * 3
+    assert sum(results(outputs, "other checkpoints")) == pytest.approx(2 * BYTES, rel=0.01)
+    assert results(outputs[:1] + outputs[2:], "death") == [True] * (size - 1)

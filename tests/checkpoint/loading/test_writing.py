@@ -199,7 +199,7 @@ def test_a_url_is_read_by_range(server):
     model = model_for(WEIGHTS)
     report = load(model, f"{server.url}/model.safetensors", plan=rows(1), mmap=True)
     assert_holds(model, {name: values[4:] for name, values in WEIGHTS.items()})
-    assert report.bytes_read == 3 * model["a"].nbytes
+    assert 3 * model["a"].nbytes <= report.bytes_read < 6 * model["a"].nbytes  # and short gaps
 
 
 @pytest.mark.parametrize("kind", [MemoryError, RuntimeError])

@@ -7,6 +7,7 @@ or reports its failure. A rank that has finished goes on attending until all hav
 from __future__ import annotations
 
 import json
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -60,7 +61,7 @@ class Group:
         while self._awaited:  # This rank has failed or finished, and tells so if it was to read.
             self._broadcast(message_for(self._awaited[-1]), _FAILED)
         with self._connection():
-            said = [*map(json.loads, self._backend._all_gather(json.dumps(own).encode()) or ())]
+            said = [*map(unpacked, self._backend._all_gather(packed(own)) or ())]
         for rank, each in enumerate(said):
             if "error" in each:
                 self._is_over = True
@@ -85,6 +86,18 @@ class Group:
                 f"Rank {self.rank} lost touch with the others, all of which must call with "
                 f"share=True. {type(error).__name__}: {error}"
             ) from error
+
+
+def packed(statement: dict[str, Any]) -> bytes:
+    return zlib.compress(json.dumps(statement).encode(), 1)
+
+
+def unpacked(data: bytes) -> dict[str, Any]:
+    """With arrays for the needs: as lists, a thousand ranks' would take much memory."""
+    said: dict[str, Any] = json.loads(zlib.decompress(data))
+    if "needs" in said:
+        said["needs"] = {file: np.array(runs, np.int64) for file, runs in said["needs"].items()}
+    return said
 
 
 def message_for(stripe: Stripe) -> Array:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import bisect
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from hyperinit.checkpoint.io.needs import Need, Run, needs_of
 from hyperinit.checkpoint.io.paths import CheckpointPath
@@ -22,6 +22,8 @@ from hyperinit.checkpoint.loading.sharing.stripes import (
 from hyperinit.core.filling import loop
 from hyperinit.core.filling.loop import Job, Slab
 from hyperinit.core.layout import boxes
+
+Names: TypeAlias = Mapping[CheckpointPath, str]  # what stripes call each file
 
 WINDOW_BYTES = 64 << 20  # of stripes that are kept for work that is not yet due
 _BATCH_BYTES = 64 << 20  # of shards that wait to be written into real tensors
@@ -128,18 +130,16 @@ def identity_of(file: CheckpointPath) -> str:
     return hashlib.sha256(ascii((str(file), file.size, file._version)).encode()).hexdigest()[:32]
 
 
-def own_stripes(work: Iterable[Work], names: dict[CheckpointPath, str]) -> list[Stripe]:
+def own_stripes(work: Iterable[Work], names: Names) -> list[Stripe]:
     """What a rank reads for itself. A request to a server costs more than a short gap."""
-    needs: dict[str, list[Run]] = {}
-    for file, runs in runs_by_file(work).items():
-        gap = GAP_BYTES if file._local else REQUEST_GAP_BYTES
-        needs[names[file]] = merged([*needs.get(names[file], ()), *runs], gap)
+    needs = {
+        names[file]: merged(runs, GAP_BYTES if file._local else REQUEST_GAP_BYTES)
+        for file, runs in runs_by_file(work).items()
+    }
     return stripes_alone(needs)
 
 
-def schedule(
-    work: Iterable[Work], stripes: Sequence[Stripe], names: dict[CheckpointPath, str]
-) -> Schedule:
+def schedule(work: Iterable[Work], stripes: Sequence[Stripe], names: Names) -> Schedule:
     sent: dict[str, list[tuple[int, int, int]]] = {}
     for number, stripe in enumerate(stripes):
         sent.setdefault(stripe.file, []).extend((*run, number) for run in stripe.runs)

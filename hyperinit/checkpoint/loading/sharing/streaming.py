@@ -18,7 +18,7 @@ from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.io.received import Arrived, Receiving
 from hyperinit.checkpoint.loading.sharing import scheduling
 from hyperinit.checkpoint.loading.sharing.group import Group, message_for
-from hyperinit.checkpoint.loading.sharing.scheduling import Work
+from hyperinit.checkpoint.loading.sharing.scheduling import Names, Work
 from hyperinit.checkpoint.loading.sharing.stripes import Stripe
 from hyperinit.core.dtypes import Array
 from hyperinit.core.filling import loop
@@ -81,7 +81,6 @@ class _Stream:
         self._backend, self._keys, self._advance = backend, keys, advance
         self._pool, self._readers = pool, readers
         self.reads: list[int] = []
-        self._names: dict[CheckpointPath, str] = {}  # as stripes call the files
         self._shards: dict[int, _Shard] = {}  # by the job's id
         self._left: Counter[int] = Counter()  # each job's slabs
         self._running: deque[tuple[int, Job, Future[int]]] = deque()  # with the step that began it
@@ -90,26 +89,32 @@ class _Stream:
     def run(self, work: list[Work], group: Group | None) -> None:
         """First what ranks share, then this rank's own stripes, and then what reads by itself."""
         self._left.update(id(each.job) for each in work)
-        runs = scheduling.runs_by_file(work)
-        self._names |= {f: scheduling.identity_of(f) for f in runs if f not in self._names}
         if group:
-            stripes = group.agree((self._names[file], each) for file, each in runs.items())
-            own = self._read_ahead([each for each in stripes if each.reader == group.rank])
-            sent = (group.exchange(next(own) if s.reader == group.rank else None) for s in stripes)
-            work = self._serve(work, stripes, sent)
+            work = self._share(work, group)
+        names = {file: f"{n:09}" for n, file in enumerate(scheduling.runs_by_file(work))}
         direct = [each for each in work if each.is_one_long_read]
+        direct.sort(key=lambda each: (each.file and names[each.file], each.runs))
         work = [each for each in work if not each.is_one_long_read]
-        stripes = scheduling.own_stripes(work, self._names)
-        unserved = self._serve(work, stripes, self._read_ahead(stripes, for_itself=True))
-        places = {file: number for number, file in enumerate(runs)}
-        direct.sort(key=lambda each: (each.file and places[each.file], each.runs))
-        for each in (*direct, *unserved):
+        stripes = scheduling.own_stripes(work, names)
+        messages = self._read_ahead(stripes, names, for_itself=True)
+        for each in (*self._serve(work, stripes, names, messages), *direct):
             self._start(each, [])
         self._complete(self._step)
 
-    def _read_ahead(self, stripes: Iterable[Stripe], for_itself: bool = False) -> Iterator[Array]:
+    def _share(self, work: Sequence[Work], group: Group) -> list[Work]:
+        """Return the work for which nothing was sent."""
+        runs = scheduling.runs_by_file(work)
+        names = {file: scheduling.identity_of(file) for file in runs}
+        stripes = group.agree((names[file], each) for file, each in runs.items())
+        own = self._read_ahead([each for each in stripes if each.reader == group.rank], names)
+        sent = (group.exchange(next(own) if s.reader == group.rank else None) for s in stripes)
+        return self._serve(work, stripes, names, sent)
+
+    def _read_ahead(
+        self, stripes: Iterable[Stripe], names: Names, for_itself: bool = False
+    ) -> Iterator[Array]:
         """Each stripe's message. The reads of the first have begun when this returns."""
-        files = {name: file for file, name in self._names.items()}
+        files = {name: file for file, name in names.items()}
 
         def begin(stripe: Stripe) -> tuple[Array, list[Future[None]]]:
             read, message = partial(self._read, files[stripe.file], for_itself), message_for(stripe)
@@ -134,10 +139,14 @@ class _Stream:
         self.reads.append(len(out))
 
     def _serve(
-        self, work: Iterable[Work], stripes: Sequence[Stripe], messages: Iterable[Array]
+        self,
+        work: Iterable[Work],
+        stripes: Sequence[Stripe],
+        names: Names,
+        messages: Iterable[Array],
     ) -> list[Work]:
         """Start each piece of work as its bytes arrive, and return those for which none do."""
-        due, kept_until, unserved = scheduling.schedule(work, stripes, self._names)
+        due, kept_until, unserved = scheduling.schedule(work, stripes, names)
         window: dict[int, list[Arrived]] = {}
         for number, (stripe, message) in enumerate(zip(stripes, messages, strict=True)):
             window[number] = _runs(stripe, message)

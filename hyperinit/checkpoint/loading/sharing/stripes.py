@@ -10,14 +10,18 @@ import numpy as np
 
 from hyperinit.checkpoint.io.needs import Run
 from hyperinit.checkpoint.io.ranges import REQUEST_BYTES
+from hyperinit.core.dtypes import Array
 
-Needs: TypeAlias = Mapping[str, Sequence[Run]]  # one rank's, merged, by file
+Needs: TypeAlias = Mapping[str, Array]  # one rank's runs, merged, by file
 
 STRIPE_BYTES = REQUEST_BYTES
-_SMALLEST_STRIPE = 1 << 20  # Even what only one rank needs is shared, if it is shorter.
+_SMALLEST_STRIPE = 1 << 20
+# What only one rank needs is shared too, if all ranks together receive less than this for each
+# request that is saved.
+_WORTH_A_REQUEST = 8 << 20
 GAP_BYTES = 4 << 10  # A format's headers and padding between two tensors are read along.
 _ENOUGH_STRIPES = 128  # With fewer, connections stand idle while the last ones arrive.
-_STATED_RUNS = 1 << 18  # by all ranks together
+_STATED_RUNS = 1 << 20  # by all ranks together
 
 
 class Stripe(NamedTuple):
@@ -62,8 +66,9 @@ def stripes_for(everyones: Sequence[Needs]) -> list[Stripe]:
     for rank, needs in enumerate(everyones):
         for file in needs:
             users.setdefault(file, []).append(rank)
+    short = min(_WORTH_A_REQUEST // len(everyones), _SMALLEST_STRIPE)
     shared = {
-        file: _shared([run for rank in ranks for run in everyones[rank][file]])
+        file: _shared(np.concatenate([everyones[rank][file] for rank in ranks]), short)
         for file, ranks in users.items()
         if len(ranks) > 1
     }
@@ -77,19 +82,19 @@ def stripes_for(everyones: Sequence[Needs]) -> list[Stripe]:
     return stripes
 
 
-def stripes_alone(needs: Needs) -> list[Stripe]:
+def stripes_alone(needs: Mapping[str, list[Run]]) -> list[Stripe]:
     size = _stripe_size(needs)
     return [Stripe(file, part, 0) for file, runs in needs.items() for part in _cut(runs, size)]
 
 
-def _stripe_size(needs: Needs) -> int:
+def _stripe_size(needs: Mapping[str, list[Run]]) -> int:
     total = sum(stop - start for runs in needs.values() for start, stop in runs)
     return min(max(total // _ENOUGH_STRIPES, _SMALLEST_STRIPE), STRIPE_BYTES)
 
 
-def _shared(runs: Sequence[Run]) -> list[Run]:
-    starts, stops = np.array(runs, np.int64).T
-    weights = np.where(stops - starts < _SMALLEST_STRIPE, 2, 1)
+def _shared(runs: Array, short: int) -> list[Run]:
+    starts, stops = runs.T
+    weights = np.where(stops - starts < short, 2, 1)
     edges, places = np.unique(np.concatenate([starts, stops]), return_inverse=True)
     depth = np.bincount(places, np.concatenate([weights, -weights])).cumsum()
     [deep] = np.nonzero(depth >= 2)
