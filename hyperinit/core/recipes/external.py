@@ -10,8 +10,6 @@ from hyperinit.core.layout import boxes
 from hyperinit.core.layout.boxes import Box
 from hyperinit.core.recipes.base import Recipe, reaching
 
-REMOTE_THREADS = 8  # for reads that wait more than they compute
-
 
 class Store(Protocol):
     """A file, which many recipes may have in common."""
