@@ -1,5 +1,7 @@
 """Jobs whose time must grow with their number of writes, rules or joins, and no faster."""
 
+import gc
+
 import numpy as np
 import torch
 from torch import nn
@@ -14,6 +16,7 @@ def timed(prepare):
 
     def job(count):
         prepare(2)()
+        gc.freeze()  # A full collection would scan all of PyTorch, in the longer run only.
         work = prepare(count)
         with clock():
             work()
