@@ -18,11 +18,13 @@ from hyperinit.core.recipes.kinds import (
     Draw,
     Pointwise,
     Replay,
+    Unknown,
     Values,
     cast,
     constant_in,
     draws_in,
     is_portable,
+    unknown_in,
 )
 from hyperinit.core.recipes.strided import Geometry, read_strided, write_strided
 from tests.strategies import boxes_in, shapes
@@ -156,6 +158,16 @@ def test_a_draw_that_is_overwritten_in_parts_is_gone():
     recipe = recipe.overwrite((range(4), range(0, 4, 2)), even)
     assert len(draws_in(recipe)) == 2
     assert draws_in(recipe.overwrite((range(4), range(1, 4, 2)), odd)) == [even, odd]
+
+
+def test_what_is_overwritten_is_neither_unknown_nor_replayed():
+    halves = [(range(start, start + 2),) for start in (0, 2)]
+    recipe = Replay((4,), "float32", "negative", np.negative, [Unknown((4,), "float32", "is lost")])
+    for box in halves:
+        product = Pointwise("mul", recipe, 2)
+        assert (is_portable(product), unknown_in(product).reason) == (False, "is lost")
+        recipe = recipe.overwrite(box, normal((2,)))
+    assert (is_portable(recipe), unknown_in(recipe)) == (True, None)
 
 
 def test_thousands_of_writes_need_no_deep_recursion():

@@ -59,10 +59,12 @@ class Recipe(ABC):
         self.random = False
         self.external = False  # It reads a checkpoint.
         self.unknown = False  # It was made from a tensor without a recipe.
+        self.from_portable = True  # All that it was made from is portable.
         for recipe in inputs:
             self.random |= recipe.random
             self.external |= recipe.external
             self.unknown |= recipe.unknown
+            self.from_portable &= recipe.portable and recipe.from_portable
 
     @abstractmethod
     def fill(self, box: Box, out: Array, context: Context) -> None:

@@ -317,4 +317,5 @@ def unknown_in(recipe: Recipe) -> Unknown | None:
 
 
 def is_portable(recipe: Recipe) -> bool:
-    return all(step.portable for step in walk(recipe))
+    steps = [recipe] if recipe.from_portable else walk(recipe)  # The others may be overwritten.
+    return all(step.portable for step in steps)
