@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from hyperinit.core.filling.garbage import pausing_collection
 from hyperinit.core.origins import outermost
 from hyperinit.recording.generators import OtherGenerators, noting_unseeded_generators
 from hyperinit.recording.host import Host
@@ -127,7 +128,7 @@ def recording_for(host: Host, device: str, start: Callable[[Any, Any], R]) -> It
         finally:
             try:
                 with host.unrecorded():
-                    recording.settle_all()
+                    pausing_collection(recording.settle_all)()
             finally:
                 recording.stamp.open = outer is not None
 

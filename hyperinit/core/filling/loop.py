@@ -14,7 +14,7 @@ from hyperinit.core.filling.backend import Backend, DeviceBuffer
 from hyperinit.core.filling.memory import HUGE_PAGE, host_array
 from hyperinit.core.filling.overflow import overflowed
 from hyperinit.core.filling.targets import Target, remember_layout
-from hyperinit.core.filling.workers import Workers
+from hyperinit.core.filling.workers import Workers, result_of
 from hyperinit.core.layout import boxes
 from hyperinit.core.layout.boxes import Box
 from hyperinit.core.random import kernel
@@ -67,14 +67,13 @@ def fill(
     jobs: Sequence[Job],
     keys: Mapping[int, Key],
     advance: Callable[[int], None],
-    io_threads: int | None = None,
 ) -> int:
     """Run the jobs, and return the bytes that they read from files.
 
     Whatever goes wrong, each tensor is either done or as it was.
-    ``advance`` is told of finished bytes. ``io_threads`` is for recipes that wait.
+    ``advance`` is told of finished bytes.
     """
-    threads = io_threads or backend._threads()
+    threads = backend._threads()
     pool = Workers(threads)
     running: deque[_Started] = deque()
     reads: list[int] = []
@@ -84,7 +83,7 @@ def fill(
         nonlocal ahead
         oldest = running.popleft()
         for slab in oldest.slabs:
-            advance(slab.result())
+            advance(result_of(slab))
         install(backend, oldest.job, oldest.memory)
         ahead -= oldest.job.nbytes
 
@@ -94,7 +93,7 @@ def fill(
             while running and ahead > limit:
                 complete_oldest()
             memory, context = allocate(backend, job), Context(keys, reads=reads)
-            small = job.nbytes < _INLINE_BYTES and not io_threads
+            small = job.nbytes < _INLINE_BYTES
             # A framework replays on the caller's thread, and one tensor at a time.
             inline = small or threads == 1 or not is_portable(job.recipe)
             slabs = []
@@ -158,7 +157,7 @@ def slabs_of(job: Job) -> Iterator[Slab]:
 
 def _parts_of(job: Job) -> Iterable[Slab]:
     everything = boxes.whole(job.recipe.shape)
-    if job.nbytes and isinstance(job.recipe, Draw):
+    if job.nbytes and type(job.recipe) is Draw:
         return [Slab(job.recipe, everything, everything)]
     return _parts(job.recipe, everything, everything, job.dtype)
 

@@ -15,6 +15,7 @@ from hyperinit.core.dtypes import DType
 from hyperinit.core.errors import UsageError, UsageTypeError, listing, warn
 from hyperinit.core.filling.backend import Backend, TensorInfo
 from hyperinit.core.filling.casts import Casts
+from hyperinit.core.filling.garbage import pausing_collection
 from hyperinit.core.layout.boxes import Shape
 from hyperinit.core.layout.patterns import Patterns
 from hyperinit.core.layout.plans import ShardPlan, planned_spec, segments_of, with_segments
@@ -105,6 +106,7 @@ class Target:
         return list(dict.fromkeys(self.names + [carried(n, built, self.names) for n in built]))
 
 
+@pausing_collection
 def find_targets(
     backend: Backend,
     model: Any,
