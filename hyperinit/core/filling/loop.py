@@ -25,6 +25,7 @@ from hyperinit.core.recipes.kinds import Cast, Draw, Sampler, is_portable
 
 _SLAB_BYTES = 8 << 20  # one thread's task
 _INLINE_BYTES = 128 << 10  # Less than this is not worth handing to a thread.
+_INLINE_PIECE = 1 << 12  # The same for a computed piece of a larger tensor, in elements.
 _STAGED_BYTES = 64 << 20  # of extra memory, for tensors that are written in place
 # Allocating this far ahead keeps the threads busy, and lets neighbours share huge pages.
 _AHEAD_BYTES = 1 << 30
@@ -102,7 +103,7 @@ def fill(
                     advance(boxes.volume(part.box) * job.dtype.itemsize)
                     continue
                 for slab in _cut(job, part):
-                    if inline:
+                    if inline or _is_tiny(slab):
                         advance(fill_slab(job, memory, slab, context))
                     else:
                         slabs.append(pool.submit(fill_slab, job, memory, slab, context))
@@ -167,6 +168,10 @@ def _cut(job: Job, part: Slab) -> Iterable[Slab]:
         return [part]
     limit = _SLAB_BYTES // job.dtype.itemsize
     return map(part.part, boxes.slabs(boxes.shape_of(part.box), limit, part.recipe.order))
+
+
+def _is_tiny(slab: Slab) -> bool:
+    return boxes.volume(slab.box) < _INLINE_PIECE and not slab.recipe.external
 
 
 def fill_slab(job: Job, memory: Array | DeviceBuffer, slab: Slab, context: Context) -> int:
