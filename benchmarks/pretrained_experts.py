@@ -4,8 +4,9 @@ import zlib
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from transformers import AutoModelForCausalLM, DeepseekV3Config, Qwen3MoeConfig
+from transformers import AutoConfig, AutoModelForCausalLM, DeepseekV3Config, Qwen3MoeConfig
 from transformers.distributed import DistributedConfig
 
 import hyperinit
@@ -42,6 +43,14 @@ def _transformers(folder):
 
 def _ours(folder):
     return hyperinit.materialize(deferred(_transformers, folder))
+
+
+def _ours_with_load(folder):
+    model = _empty(AutoConfig.from_pretrained(folder))
+    for part in (*model.model.layers, model):
+        fully_shard(part)
+    hyperinit.load(model, folder)
+    return model
 
 
 def qwen(loader):

@@ -28,8 +28,16 @@ JOBS = {
     ),
     "qwen": Job(
         "Load one rank of 8 of a Qwen3-MoE",
-        pair("pretrained_experts.qwen", {"hyperinit": "ours", "transformers": "transformers"}),
-        (speed("transformers", 3), agreeing("checksum", "contenders that end with other shards")),
+        [
+            Contender("hyperinit, from_pretrained", "pretrained_experts.qwen", ("ours",)),
+            Contender("hyperinit, load", "pretrained_experts.qwen", ("ours_with_load",)),
+            Contender("transformers", "pretrained_experts.qwen", ("transformers",)),
+        ],
+        (
+            speed("transformers", 3, "hyperinit, from_pretrained"),
+            speed("transformers", 3, "hyperinit, load"),
+            agreeing("checksum", "contenders that end with other shards"),
+        ),
         prepare="pretrained_experts.save_qwen",
     ),
     "deepseek": Job(
