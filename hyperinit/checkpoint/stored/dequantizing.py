@@ -42,14 +42,21 @@ class Scaled(Recipe):
         blocks = _blocks_of(box, self._block)
         scales = self._as_scales(self._scales.compute(context, blocks))
         for slab in boxes.slabs(out.shape, SCRATCH):
-            factors = scales
-            for dim, span in enumerate(boxes.compose(box, slab)):
-                if len(blocks[dim]) > 1:
-                    places = np.arange(span.start, span.stop, span.step) // self._block[dim]
-                    factors = factors.take(places - blocks[dim].start, dim)
+            factors = self._spread(scales, blocks, boxes.compose(box, slab))
             with np.errstate(all="ignore"):
                 values = np.asarray(self._decoded(codes, box, slab) * factors)
             kernel.convert(values, out[boxes.index_of(slab)])
+
+    def _spread(self, scales: Array, blocks: Box, box: Box) -> Array:
+        """From the scales of ``blocks``, those of a box's values, in a shape that broadcasts."""
+        own = _blocks_of(box, self._block)
+        factors: Array = scales[boxes.index_of(boxes.within(blocks, own))]
+        for dim in reversed(range(len(box))):  # The last is the slowest, so while there are few.
+            if len(own[dim]) > 1:
+                span = box[dim]
+                places = np.arange(span.start, span.stop, span.step) // self._block[dim]
+                factors = factors.take(places - own[dim].start, dim)
+        return factors
 
     def _codes_of(self, box: Box) -> Box:
         return box
@@ -58,7 +65,9 @@ class Scaled(Recipe):
         return stored.astype(FLOAT32)
 
     def _decoded(self, codes: Array, box: Box, slab: Box) -> Array:
-        return np.asarray(_values_of(self._codes.dtype).take(codes[boxes.index_of(slab)]))
+        # No code wraps, but a look-up without a check of bounds takes half the time.
+        values = _values_of(self._codes.dtype).take(codes[boxes.index_of(slab)], mode="wrap")
+        return np.asarray(values)
 
 
 class Mxfp4(Scaled):
