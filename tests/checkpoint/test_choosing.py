@@ -160,6 +160,14 @@ def test_only_a_damaged_file_is_called_so(tmp_path_factory, kind):
     assert "damaged" not in str(caught.value)
 
 
+@pytest.mark.parametrize("tracker", ["latest", "latest_checkpointed_iteration.txt"])
+@pytest.mark.parametrize("step", ["7", ""])
+def test_a_tracker_that_names_an_absent_step(tmp_path, tracker, step):
+    (tmp_path / "iter_0000005").mkdir()
+    (tmp_path / tracker).write_text(f"{step}\n")
+    assert_refused(tmp_path, f"{tracker!r} names {step!r} as the last step")
+
+
 def test_a_folder_with_only_a_foreign_file(tmp_path):
     (tmp_path / "model.gguf").write_bytes(KINDS["GGUF"])
     assert_refused(tmp_path, "no checkpoint", "is a GGUF file")

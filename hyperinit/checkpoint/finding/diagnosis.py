@@ -26,6 +26,7 @@ _KINDS = {
     rb"\x28\xb5\x2f\xfd": f"compressed with zstd. {_UNPACK}",
     rb"\x00\x05\x16\x07": "macOS's record of another file's attributes. Leave out the ._",
 }
+_TRACKERS = {"latest", "latest_checkpointed_iteration.txt"}  # DeepSpeed's and Megatron's
 _FOREIGN_SUFFIXES = (".npz", ".npy", ".gguf", ".h5", ".zip", ".tar", ".gz", ".tgz", ".xz", ".zst")
 
 
@@ -88,6 +89,12 @@ def no_checkpoint(folder: CheckpointPath, wanted: str | None) -> CheckpointError
     message += f"It holds {listing(names)}." if names else "No files were found there."
     if any(name.endswith(".distcp") for name in names):
         message += " The .metadata file is missing, so saving may not have finished."
+    for tracker in _TRACKERS.intersection(names):
+        step = folder._child(tracker).head[:80].decode("utf-8-sig", "replace").strip()
+        message += (
+            f" Its file {tracker!r} names {step!r} as the last step, and no checkpoint of that "
+            "step was found. Give the path of a step's folder."
+        )
     foreign = next((name for name in names if name.lower().endswith(_FOREIGN_SUFFIXES)), None)
     if foreign and (kind := _kind(folder._child(foreign))):
         message += f" {foreign!r} is {kind}."

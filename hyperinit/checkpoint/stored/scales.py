@@ -29,6 +29,9 @@ from hyperinit.core.recipes.kinds import Unknown, unknown_in
 Entry = TypeVar("Entry")
 
 _A_SCALE = Scaling(None, ())
+_DEQUANTISE = (
+    "Dequantise it with the tool that made it, or build the model with its quantised layers."
+)
 _METHODS = ("fp8", "compressed-tensors", "fbgemm_fp8", "modelopt")
 _QUANTISERS_OWN = re.compile(r".*(scale|zero_point|g_idx).*|SCB|absmax", re.IGNORECASE)
 _OF_ACTIVATIONS = re.compile(r"(\w+_)?(input|output|activation|[qkv]|kv)_scale(_ub)?|scale_input")
@@ -36,7 +39,7 @@ _MXFP4 = re.compile(r"(?P<name>.+)(?P<separator>[._])blocks")
 
 
 class _Doubt(Exception):
-    """Why a tensor cannot be dequantised."""
+    """Why a tensor cannot be dequantised, and what to do if that is not the usual."""
 
 
 def with_scales(
@@ -77,7 +80,7 @@ def with_scales(
                 scheme.check_name(scales[0])
             values = scheme.scaled(recipe_of(tensor), recipe_of(tensors[scales[0]]))
         except _Doubt as cause:
-            values = Unknown(tensor.shape, FLOAT32, _refusal(tensor, scales[0], cause))
+            values = Unknown(tensor.shape, FLOAT32, _refusal(tensor, scales[0], *cause.args))
         else:
             for name in own + near:
                 result[name] = _marked(tensors[name], _A_SCALE)
@@ -108,6 +111,9 @@ class _NotYetPaired(StoredTensor):
     def _scaling(self) -> Scaling | None:  # type: ignore[override]
         return scaling_of(self._paired()[self._key])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredTensor, (self._recipe, self._saved_by, self._scaling)
+
 
 def _marked(tensor: StoredTensor, scaling: Scaling) -> StoredTensor:
     return StoredTensor(recipe_of(tensor), saver_of(tensor), scaling)
@@ -135,11 +141,8 @@ def _scale_names(key: str) -> list[str]:
     return [f"{key}_scale_inv", f"{key}_scale", f"{layer}{dot}scale_{leaf}"]
 
 
-def _refusal(tensor: StoredTensor, scale: str, doubt: object) -> str:
-    return (
-        f"is quantised: it is {tensor.dtype} beside {scale!r}, and {doubt}. Dequantise it with the "
-        "tool that made it, or build the model with its quantised layers."
-    )
+def _refusal(tensor: StoredTensor, scale: str, doubt: str, advice: str = _DEQUANTISE) -> str:
+    return f"is quantised: it is {tensor.dtype} beside {scale!r}, and {doubt}. {advice}"
 
 
 def _settings(folder: CheckpointPath | None) -> Mapping[str, Any]:
@@ -147,7 +150,7 @@ def _settings(folder: CheckpointPath | None) -> Mapping[str, Any]:
     try:
         config = config_in(folder)
     except CheckpointError as error:
-        raise _Doubt(f"its config.json cannot be read ({error})") from None
+        raise _Doubt("its config.json cannot be read", str(error)) from None
     holders = [config, *(each for each in config.values() if isinstance(each, dict))]
     settings: Any = next(filter(None, (each.get("quantization_config") for each in holders)), {})
     method = settings.get("quant_method", "fp8") if isinstance(settings, dict) else settings
@@ -185,7 +188,10 @@ class _Scheme:
                 "FBGEMM stores the scales of some experts' columns as if they were of rows"
             )
         counts = (*counts, *(1 for _ in shape[len(counts) :]))
-        if (block := _block(shape, counts, _stated_blocks(settings))) is None:
+        if (block := _block(shape, counts, stated := _stated_blocks(settings))) is None:
+            if not stated and "weight_block_size" in settings:
+                given = f"its config.json has {settings['weight_block_size']!r:.80}"
+                raise _Doubt(f"{given} as weight_block_size", "Give a list of whole numbers there.")
             raise _Doubt(f"the shapes {shape} and {scales} do not tell which values share a scale")
         return counts, block
 

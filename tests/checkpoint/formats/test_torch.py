@@ -261,6 +261,7 @@ def test_distributed(saved_by_ranks, place):
     checkpoint = open_checkpoint(folder / place)
     assert_holds(weights_of(checkpoint), expected)
     assert_same(checkpoint["optimizer.state.0.exp_avg"], expected["grid"])
+    assert_same(pickle.loads(pickle.dumps(checkpoint))["model.grid"], expected["grid"])
     assert chunking_of(checkpoint["model.grid"]) == (4, (0, 1))
     assert chunking_of(checkpoint["model.six_rows"]) == (3, (0,))
 

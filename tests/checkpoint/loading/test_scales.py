@@ -1,6 +1,8 @@
 """float8 and MXFP4 checkpoints, into models that are not quantised."""
 
+import copy
 import json
+import pickle
 
 import ml_dtypes
 import numpy as np
@@ -116,6 +118,7 @@ def test_schemes(tmp_path, shape, name, counts, block, settings):
     [
         ({"weight_scale_inv": scales(2, 2)}, None, "which values share a scale"),
         ({"weight_scale_inv": scales(3, 3)}, {"weight_block_size": [4, 4]}, "which values share"),
+        ({"weight_scale_inv": scales(2, 2)}, {"weight_block_size": [4.0, 4]}, r"4\.0, 4\] as weig"),
         ({"weight_scale": scales(6)}, None, "rows or columns"),
         ({"scale": scales()}, None, "does not say how"),
         ({"weight_scale": np.uint8([127])}, None, "scale of uint8"),
@@ -143,6 +146,13 @@ TENSORS = {
     "k.weight_scale": scales(),
 }
 Q, K = (TENSORS[f"{n}.weight"].astype(np.float32) * TENSORS[f"{n}.weight_scale"] for n in "qk")
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_scales_follow_a_copy(tmp_path, copied):
+    stored, model = copied(open_checkpoint(saved(tmp_path, TENSORS))), model_for({"q": Q})
+    load(model, {"q": stored["q.weight"]})
+    assert_holds(model, {"q": Q})
 
 
 def test_scales_follow_slices_joins_and_reshapes(tmp_path):
