@@ -139,8 +139,8 @@ def _add_metadata(metadata: Any, file: CheckpointPath, tensors: dict[str, _Tenso
         tensor = tensors.setdefault(name, described)
         if (tensor.shape, tensor.dtype) != (described.shape, described.dtype):
             raise damaged(file, f"it describes {name!r} differently from the other ranks")
-        chunks = (chunk.state for chunk in entry.state["chunks"].take())
-        listed = [(size(chunk["offsets"]), size(chunk["sizes"])) for chunk in chunks]
+        chunks = entry.state["chunks"].take()
+        listed = [(size(each.state["offsets"]), size(each.state["sizes"])) for each in chunks]
         replicas, own = set(tensor.boxes), places[name]
         new = [box for box in listed if 0 not in box[1] and not (replicas and box in replicas)]
         found = [own.pop(corner, None) for corner, _ in new]

@@ -29,7 +29,7 @@ def dequantized_for(targets: Sequence[Target], entries: Mapping[str, Any]) -> di
     for key, (values, own_scales) in scalings.items():
         if values is None:
             del result[key]
-        elif not endings.intersection(map(_ending, own_scales)):
+        elif endings.isdisjoint(map(_ending, own_scales)):
             result[key] = StoredTensor(values, saver_of(stored[key]))
     if _log.isEnabledFor(logging.DEBUG) and (count := len(result.items() - entries.items())):
         _log.debug("%d stored tensors will be dequantised.", count)

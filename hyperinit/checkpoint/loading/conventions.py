@@ -9,6 +9,7 @@ a convention has that name and PyTorch's shape. The layers are ``linear``, ``emb
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -48,11 +49,18 @@ Conventions: TypeAlias = Mapping[str, Convention]  # one framework's, by role
 
 def convention(table: Conventions, role: str | None) -> Convention:
     """A framework's convention for a role: PyTorch's, unless its table has another."""
-    return table.get(role or "") or Convention((role.partition(".")[2],) if role else ())
+    return table.get(role or "") or _pytorchs(role)
+
+
+@functools.cache
+def _pytorchs(role: str | None) -> Convention:
+    return Convention((role.partition(".")[2],) if role else ())
 
 
 def permutation(saved: Convention, own: Convention) -> tuple[int, ...]:
     """The saved dimensions in the loading framework's order. Empty if that is the same."""
+    if saved is own:
+        return ()
     theirs: Sequence[int]
     ours: Sequence[int]
     theirs, ours = ((1, 0) if each.transposed else each.axes or () for each in (saved, own))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeAlias
 
-from hyperinit.checkpoint.io.ranges import Unreadable
+from hyperinit.checkpoint.io.ranges import FileRange, Unreadable
 from hyperinit.checkpoint.loading import casting
 from hyperinit.checkpoint.loading.combining import HeldPart, Opaque, same_values, sample_of
 from hyperinit.checkpoint.loading.conventions import (
@@ -29,6 +29,8 @@ from hyperinit.core.recipes.kinds import unknown_in
 
 Entry: TypeAlias = StoredTensor | Parts
 
+_PLAIN_RANGES = (FileRange, Chunks)  # To look into the second would make all of its chunks.
+
 
 def untied(first: str, second: str) -> str:
     return (
@@ -43,13 +45,12 @@ def saver_in(entry: Entry) -> str | None:
 
 def _rarities_in(recipe: Recipe) -> list[Recipe]:
     """The steps that may stop a load. Stacked experts have thousands of others."""
-    found, stack = {recipe: None}, [recipe]
-    while stack:
-        if not isinstance(step := stack.pop(), Chunks):  # Those are plain ranges of files.
-            for each in step.inputs:
-                if each not in found:
-                    found[each] = None
-                    stack.append(each)
+    found: dict[Recipe, None] = {}
+    level = [recipe]
+    while level:
+        found |= dict.fromkeys(level)
+        opened = (step for step in level if type(step) not in _PLAIN_RANGES)
+        level = list({each: None for step in opened for each in step.inputs if each not in found})
     kinds = {kind for kind in {*map(type, found)} if issubclass(kind, Unreadable | HeldPart)}
     return [step for step in found if type(step) in kinds] if kinds else []
 

@@ -97,7 +97,7 @@ def _placed(library: Library, model: Any, prefix: str, targets: Sequence[Target]
     prefixes: Counter[str] = Counter()
     for name, _, info in inside:
         depth = info.name.count(".") - prefix.count(".") + 1
-        prefixes["".join(f"{segment}." for segment in name.split(".")[:-depth])] += 1
+        prefixes[".".join([*name.split(".")[:-depth], ""])] += 1
     return _with_tensors(
         library, model, max(prefixes, key=prefixes.__getitem__, default=""), inside
     )
@@ -120,7 +120,8 @@ def _with_tensors(
     for name, target, info in named:
         if name.startswith(prefix):
             found.targets[name[len(prefix) :]] = target
-            found.wanted[name[len(prefix) :]] = replace(info, spec=target.spec)
+            as_planned = info if info.spec is target.spec else replace(info, spec=target.spec)
+            found.wanted[name[len(prefix) :]] = as_planned
     return found
 
 

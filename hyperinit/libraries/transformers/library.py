@@ -58,6 +58,8 @@ class Transformers(Library):
         used = {key for source in found.values() for key in source.patterns}
         absent = [name for name in specs if name not in result]
         left = [key for key in tensors if key not in used and key not in result]
+        if not absent and not left:
+            return result
         missing, unexpected = map(set, self._rules.complaints(model, absent, left))
         result |= {name: None for name in absent if name not in missing}
         return result | {key: tensors[key] for key in left if key in unexpected or key in wanted}
@@ -74,7 +76,8 @@ class Transformers(Library):
         taken = sum(len(source.patterns) for source in by_rules.values())
         converts = any(source.converter for source in by_rules.values())
         foreign = converts and not {*map(saver_of, tensors.values())} <= {None, "torch"}
-        if taken > len(names) and not foreign:  # As named, each name takes at most one key.
+        most_as_named = min(len(names), len(tensors))
+        if not foreign and (taken > most_as_named if converts else taken == most_as_named):
             return by_rules
         as_named: dict[str, Source] = self._rules.sources(model, tensors, names, ())
         gain = taken - len(as_named)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import glob
+import logging
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ from hyperinit.libraries.transformers.files import WeightsFile, stored_in
 from hyperinit.platforms.torch.arrays import as_tensor
 from hyperinit.platforms.torch.blocks import defers
 from hyperinit.platforms.torch.internals import is_dtensor
+
+_log = logging.getLogger(__name__)
 
 NEED_VALUES = ()
 
@@ -118,6 +121,8 @@ def _load(model: Any, stored: Mapping[str, StoredTensor], config: Any) -> Any:
     found = rules5.sources(model, stored, state, rules)
     tensors = dict(rules5.converted(model, found, stored, specs))
     model._weight_conversions = [rule for rule in rules if rule.was_used()]  # for save_pretrained
+    message = "transformers turns %d stored tensors into %d for the %s, by the rules %s."
+    _log.debug(message, len(stored), len(tensors), type(model).__name__, model._weight_conversions)
 
     used = {key for source in found.values() for key in source.patterns}
     findings = rules5.findings(state.keys() - tensors.keys(), tensors.keys() - state.keys())
