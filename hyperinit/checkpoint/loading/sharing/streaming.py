@@ -96,7 +96,7 @@ class _Stream:
         direct.sort(key=lambda each: (each.file and names[each.file], each.runs))
         work = [each for each in work if not each.is_one_long_read]
         stripes = scheduling.own_stripes(work, names)
-        messages = self._read_ahead(stripes, names, for_itself=True)
+        messages = self._read_ahead(stripes, names, reads_in_flight(), for_itself=True)
         for each in (*self._serve(work, stripes, names, messages), *direct):
             self._start(each, [])
         self._complete(self._step)
@@ -106,12 +106,14 @@ class _Stream:
         runs = scheduling.runs_by_file(work)
         names = {file: scheduling.identity_of(file) for file in runs}
         stripes = group.agree((names[file], each) for file, each in runs.items())
-        own = self._read_ahead([each for each in stripes if each.reader == group.rank], names)
+        ours = [each for each in stripes if each.reader == group.rank]
+        # In several waves: reads that begin together end together, and none is sent until then.
+        own = self._read_ahead(ours, names, min(max(len(ours) // 4, 4), reads_in_flight()))
         sent = (group.exchange(next(own) if s.reader == group.rank else None) for s in stripes)
         return self._serve(work, stripes, names, sent)
 
     def _read_ahead(
-        self, stripes: Iterable[Stripe], names: Names, for_itself: bool = False
+        self, stripes: Iterable[Stripe], names: Names, depth: int, for_itself: bool = False
     ) -> Iterator[Array]:
         """Each stripe's message. The reads of the first have begun when this returns."""
         files = {name: file for file, name in names.items()}
@@ -129,7 +131,7 @@ class _Stream:
                 yield message
 
         following = map(begin, stripes)
-        ahead = deque(itertools.islice(following, reads_in_flight()))
+        ahead = deque(itertools.islice(following, depth))
         return messages()
 
     def _read(self, file: CheckpointPath, for_itself: bool, start: int, out: Array) -> None:
