@@ -232,6 +232,8 @@ def _explained(url: object) -> Iterator[None]:
 
 
 class HubPath(CheckpointPath):
+    _may_download = True
+
     def __init__(self, snapshot: _Snapshot, path: str) -> None:
         self._snapshot, self._path = snapshot, path
         self._planned = self._fetched = 0  # in bytes

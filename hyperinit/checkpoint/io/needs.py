@@ -45,16 +45,15 @@ def needs_of(root: Recipe, box: Box) -> list[Need]:
 
 
 def _need_of(place: FileRange, box: Box) -> Need:
-    start, dims = place.offset, []
+    start, size, dims = place.offset, place.dtype.itemsize, []
     for span, stride in zip(box, place.strides, strict=True):
         start += span.start * stride
         if len(span) > 1 and stride:
+            size += (len(span) - 1) * span.step * stride
             dims.append((span.step * stride, len(span)))
-    dims.sort(reverse=True)
-    shape, strides = tuple(size for _, size in dims), tuple(step for step, _ in dims)
-    size = extent(shape, strides, place.dtype.itemsize)
     if size <= REQUEST_GAP_BYTES:
         return Need(place.file, start, start + size, [(start, start + size)])
+    strides, shape = zip(*sorted(dims, reverse=True), strict=True)
     runs = list(_runs(start, shape, strides, place.dtype.itemsize))
     return Need(place.file, start, start + size, runs)
 
@@ -73,7 +72,7 @@ def are_cached(recipes: Sequence[Recipe], sizes: Sequence[int]) -> bool:
     The places are random, or the first rank of a node would fetch just those that the others try.
     """
     chance = random.Random()
-    for recipe in chance.choices(recipes, sizes, k=8) if any(sizes) else ():
+    for recipe in chance.choices(recipes, sizes, k=8) if recipes else ():
         element = tuple(range(at, at + 1) for at in map(chance.randrange, recipe.shape))
         for need in needs_of(recipe, element)[:1]:
             offset = chance.randrange(*chance.choice(need.runs))

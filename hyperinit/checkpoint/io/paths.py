@@ -31,6 +31,8 @@ class DamageError(CheckpointError):
 class CheckpointPath(ABC):
     """A file or folder, local or remote. ``str`` gives its name for messages."""
 
+    _may_download = False  # Whether `_will_read` does anything.
+
     @property
     def name(self) -> str:
         """The last segment."""

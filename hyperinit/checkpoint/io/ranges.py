@@ -52,7 +52,7 @@ class InFile(External):
 
     def expect(self, box: Box) -> None:
         """Requests take in small gaps, so a column shard costs nearly all of its tensor."""
-        if not self.remote:
+        if not (self.file._may_download and self.remote):
             return
         itemsize, strides = self.dtype.itemsize, self.strides
         shape = tuple(len(box[dim]) for dim in self.order)
