@@ -1,16 +1,13 @@
-"""The ``share`` argument of `load` and `materialize`."""
+"""How `load` and `materialize` read files: alone, or with ``share`` together with other ranks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from hyperinit.core.filling.backend import Backend
-from hyperinit.core.filling.loop import Job
 from hyperinit.core.filling.running import Sharing
-from hyperinit.core.random.stream import Key
 from hyperinit.plugins import choice
 from hyperinit.plugins.registry import registry
 
@@ -18,32 +15,17 @@ if TYPE_CHECKING:
     from hyperinit.checkpoint.loading.sharing.group import Group
 
 
-@dataclass
-class _Reading:
-    group: Group | None = None
+def _fill(group: Group | None, *arguments: Any) -> int:
+    from hyperinit.checkpoint.loading.sharing.streaming import fill_from_files
 
-    @property
-    def has_other_ranks(self) -> bool:
-        return self.group is not None
-
-    def fill(
-        self,
-        backend: Backend,
-        jobs: Sequence[Job],
-        keys: Mapping[int, Key],
-        advance: Callable[[int], None],
-        remote: bool,
-    ) -> int:
-        from hyperinit.checkpoint.loading.sharing.streaming import fill_from_files
-
-        return fill_from_files(self.group, backend, jobs, keys, advance, remote)
+    return fill_from_files(group, *arguments)
 
 
 @contextmanager
 def sharing(model: object, share: bool) -> Iterator[Sharing]:
     """With ``share``, all ranks enter together, and a failure on one is raised on all."""
     if not share:
-        yield _Reading()
+        yield Sharing(partial(_fill, None))
         return
     from hyperinit.checkpoint.loading.sharing.group import together
 
@@ -51,4 +33,4 @@ def sharing(model: object, share: bool) -> Iterator[Sharing]:
     owner = choice.find_owner(model)
     candidates = [owner] if owner else [k for k in registry().backends.values() if k.imported]
     with together(known.adapter() for known in candidates) as group:
-        yield _Reading(group)
+        yield Sharing(partial(_fill, group), has_other_ranks=group is not None)

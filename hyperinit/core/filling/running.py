@@ -6,7 +6,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple
 
 from hyperinit.core.dtypes import Array, DType
 from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, listing
@@ -21,20 +21,11 @@ from hyperinit.core.recipes.external import prepare_all
 _log = logging.getLogger(__name__)
 
 
-class Sharing(Protocol):
-    """Does the jobs in the way that suits their files, and returns the bytes read."""
+class Sharing(NamedTuple):
+    """``fill`` takes the loop's place where files are read, and is told whether any is remote."""
 
-    @property
-    def has_other_ranks(self) -> bool: ...
-
-    def fill(
-        self,
-        backend: Backend,
-        jobs: Sequence[Job],
-        keys: Mapping[int, Key],
-        advance: Callable[[int], None],
-        remote: bool,
-    ) -> int: ...
+    fill: Callable[[Backend, Sequence[Job], Mapping[int, Key], Callable[[int], None], bool], int]
+    has_other_ranks: bool = False
 
 
 def run(
