@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from hyperinit.checkpoint.finding.listing import NUMBERED
 from hyperinit.checkpoint.io.damage import damaged, read_json
@@ -15,6 +16,8 @@ from hyperinit.checkpoint.stored.tensors import StoredTensor
 from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, listing
 from hyperinit.core.filling.threads import reads_in_flight
 from hyperinit.core.filling.workers import Workers
+
+T = TypeVar("T")
 
 
 def is_index(file: CheckpointPath) -> bool:
@@ -44,13 +47,14 @@ def read_indexed(index: CheckpointPath, read: Callable[[CheckpointPath], Content
     folder = index.parent
     paths = {name: folder / name for name in dict.fromkeys(weight_map.values())}
     files = {str(path): path for path in paths.values()}  # A file may be spelled in two ways.
-    if missing := [file for file in files.values() if not file.is_file()]:
+    present = _for_each(lambda file: file.is_file(), list(files.values()))
+    if missing := [file for file, found in zip(files.values(), present, strict=True) if not found]:
         missing[0]._require_access()
         raise CheckpointNotFoundError(
             f"{index} lists files that are missing: {listing(file.name for file in missing)}. "
             "Copy or download them."
         )
-    shards = dict(zip(files, _read_all(read, list(files.values())), strict=True))
+    shards = dict(zip(files, _for_each(read, list(files.values())), strict=True))
     places = {name: str(path) for name, path in paths.items()}
     listed: dict[str, list[str]] = {where: [] for where in files}
     for name, file in weight_map.items():
@@ -88,17 +92,15 @@ def read_numbered(
             f"{folder} should hold {count} shards, but their numbers are {sorted(numbers)}. "
             "Remove those that are repeated, or left from another save."
         )
-    return _merged(folder, _read_all(read, files))
+    return _merged(folder, _for_each(read, files))
 
 
-def _read_all(
-    read: Callable[[CheckpointPath], Contents], files: Sequence[CheckpointPath]
-) -> list[Contents]:
-    """A header costs several requests, so a server is asked for several files at once."""
+def _for_each(ask: Callable[[CheckpointPath], T], files: Sequence[CheckpointPath]) -> list[T]:
+    """Each request waits for its answer, so a server is asked about several files at once."""
     if len(files) == 1 or files[0]._local:
-        return list(map(read, files))
+        return list(map(ask, files))
     with Workers(reads_in_flight()) as pool:
-        return list(pool.map(read, files))
+        return list(pool.map(ask, files))
 
 
 def _merged(where: CheckpointPath, shards: Sequence[Contents]) -> Contents:
