@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from hyperinit.core.layout.boxes import Shape
-from hyperinit.platforms.torch import internals
+from hyperinit.platforms.torch import internals, storages
 from hyperinit.platforms.torch.arrays import CPU, META, numpy_dtype
+from hyperinit.platforms.torch.calls import tensors_in
 from hyperinit.platforms.torch.initializers import INIT, WITH_FANS, Listener
 from hyperinit.platforms.torch.recording import TorchRecording
 from hyperinit.platforms.torch.seeding import has_own_seed
@@ -25,18 +26,25 @@ from hyperinit.plugins import Constant, Draw, Normal, Uniform, Unwritten
 
 _NUMBERS_AND_NAMES = frozenset({int, float, str, type(None)})
 _FACTORIES = {torch.empty: None, torch.zeros: 0, torch.ones: 1}
+# Engines cut their shards with these.
+_VIEWS = {
+    *(torch.as_strided, torch.chunk, Tensor.chunk, Tensor.detach),
+    *(Tensor.narrow, Tensor.split, Tensor.view),
+}
 # By their code, since model libraries replace the functions' names with wrappers.
 _DRAWING = frozenset(INIT[name].__code__ for name in ("uniform_", "normal_", "kaiming_uniform_"))
 
 
 def take(
     recording: TorchRecording, caller: FrameType, func: Any, args: Any, kwargs: dict[str, Any]
-) -> Tensor | None:
+) -> Any:
     """Record a call that the function mode got from ``caller``, and return its result."""
     if internals.has_other_modes():
         return None
     if func in _FACTORIES:
         return _make(recording, _FACTORIES[func], args, kwargs)
+    if func in _VIEWS:
+        return _view(recording, func, args, kwargs)
     if func is Tensor.zero_ or (func is Tensor.fill_ and not kwargs):
         return _fill(recording, *args)
     # An initialiser hands itself over through `handle_torch_function`.
@@ -48,8 +56,9 @@ def take(
 def _make(
     recording: TorchRecording, value: int | None, sizes: Any, kwargs: dict[str, Any]
 ) -> Tensor | None:
-    is_plain = kwargs.keys() <= {"device", "dtype"} and kwargs.get("device") is None
-    if not (is_plain and recording.defers() and internals.default_device_type() == "cpu"):
+    device = kwargs.get("device")
+    on_cpu = device is None and recording.defers() and internals.default_device_type() == "cpu"
+    if not (on_cpu or device == META) or kwargs.keys() - {"device", "dtype"}:
         return None
     with internals.unrecorded():
         tensor = torch.empty(*sizes, dtype=kwargs.get("dtype"), device=META)
@@ -57,8 +66,16 @@ def _make(
             return None
         form = tensor.shape, numpy_dtype(tensor.dtype)
         recipe = Unwritten(*form) if value is None else Constant(*form, value)
-        recording.add(tensor, recipe, CPU).incidental = True
+        home = CPU if on_cpu else recording.reported_home
+        recording.add(tensor, recipe, home).incidental = on_cpu
     return tensor
+
+
+def _view(recording: TorchRecording, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not args or not internals.is_ordinary(args[0]) or tensors_in([*args[1:], *kwargs.values()]):
+        return None
+    with internals.unrecorded():
+        return recording.follow(func(*args, **kwargs)) if storages.has_storage(args[0]) else None
 
 
 def _fill(recording: TorchRecording, tensor: Tensor, value: Any = 0) -> Tensor | None:

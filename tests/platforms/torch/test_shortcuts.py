@@ -25,7 +25,16 @@ def views():
     return model
 
 
-@pytest.mark.parametrize("build", [layers, views])
+def chunks():
+    model, table = layers(), torch.ones(4, 2)
+    model.register_buffer("half_table", table.chunk(2)[1])
+    table.view(-1).narrow(0, 3, 3).fill_(5)
+    model[0].weight.detach().split(1, dim=1)[2].zero_()
+    with torch.device("meta"):
+        return model.append(nn.LayerNorm(4)).append(nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("build", [layers, views, chunks])
 def test_the_weights_are_the_same_without_shortcuts(build, monkeypatch):
     def weights():
         local = ShardPlan(Mesh(tp=2), {"1.weight": Shard(0)}, rank=1, local=True)
