@@ -309,6 +309,8 @@ def test_loading_into_a_deferred_state_dict_points_to_load(tmp_path, monkeypatch
     model, dist = network(), torch.distributed
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
+    # Freed at once, PyTorch 2.6's group can hold the GIL and wait for a thread that needs it.
+    _kept_until_the_end = dist.group.WORLD
     try:
         checkpoint.save(filled(network()), checkpoint_id=tmp_path)
         checkpoint.load(model.state_dict(), checkpoint_id=tmp_path)
