@@ -17,6 +17,8 @@ import torch
 from torch import nn
 
 import hyperinit
+from hyperinit.core.dtypes import as_dtype
+from hyperinit.core.random.stream import Normal, derive_key
 from hyperinit.platforms.torch import accelerator
 
 ROOT = Path(__file__).parent.parent
@@ -68,14 +70,25 @@ class Bench:
         pairs = zip(ours.parameters(), expected.parameters(), strict=True)
         return all(torch.equal(mine.cpu(), theirs) for mine, theirs in pairs)
 
+    def kernel(self, dtype):
+        shape, key = (32 * self.width**2,), derive_key(0, "weight", 0)
+        buffer = accelerator.AcceleratorBuffer(shape, as_dtype(dtype), self.device)
+        return self.ratio(
+            lambda: buffer.draw((range(*shape),), Normal(0, STD), key, 0, (1,)),
+            lambda: buffer.tensor.normal_(0, STD),
+        )
+
+    def ratio(self, *contenders):
+        ours, plain = self.race(*contenders)
+        return f"{ours / plain:.2f} ({1000 * ours:.1f} against {1000 * plain:.1f} ms)"
+
     def fill(self, dtype):
         def theirs():
             with torch.device("meta"):
                 model = self.build(dtype)
             initialize(model.to_empty(device=self.device))
 
-        ours, plain = self.race(lambda: self.filled(dtype), theirs)
-        return f"{ours / plain:.2f} ({1000 * ours:.0f} against {1000 * plain:.0f} ms)"
+        return self.ratio(lambda: self.filled(dtype), theirs)
 
     def load(self, path):
         saved = self.filled(torch.bfloat16, "cpu").state_dict()
@@ -123,6 +136,9 @@ def main():
         name, is_equal = str(dtype).removeprefix("torch."), bench.bits(dtype)
         passed = passed and is_equal
         rows.append((f"The CPU's bits, {name}", "equal" if is_equal else "**different**", "equal"))
+        rows.append(
+            (f"Kernel alone, {name}: time, relative to `normal_`", bench.kernel(dtype), 1.5)
+        )
         rows.append(
             (f"Build and fill, {name}: time, relative to `normal_`", bench.fill(dtype), 1.5)
         )

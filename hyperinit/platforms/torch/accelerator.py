@@ -24,7 +24,7 @@ from hyperinit.platforms.torch import internals
 from hyperinit.platforms.torch.arrays import torch_dtype
 
 # Each holds one slab of the fill loop, so this bounds the host memory of a load or a fill.
-_STAGES = 8
+_STAGES = 16
 # The host draws this many values sooner than a kernel is launched.
 _WORTH_A_KERNEL = 1 << 18
 # Triton takes a second or so to start, in which the host draws about this many. So the host draws
