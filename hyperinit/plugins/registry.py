@@ -118,6 +118,11 @@ class Registry:
         found = sorted(
             entry_points(group=GROUP), key=lambda e: (not e.value.startswith("hyperinit."), e.name)
         )
+        if not found:
+            raise BackendError(
+                f"hyperinit is not installed for {sys.executable}, so none of its backends and "
+                "formats is registered. Install it with that Python's own `-m pip`."
+            )
         for entry in found:
             try:
                 self._manager.register(entry.load(), entry.name)

@@ -33,6 +33,12 @@ def test_the_built_in_backends_arrive_through_entry_points():
     assert {"torch", "paddle", "mindspore"} <= set(Registry().backends)
 
 
+def test_a_checkout_that_was_never_installed_says_so(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.entry_points", lambda group: [])
+    with pytest.raises(hyperinit.HyperinitError, match="hyperinit is not installed for"):
+        Registry()
+
+
 def test_a_plugin_is_found_without_importing_its_framework(site):
     site.add("good")
     site.discover()
