@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+
+# Up to 2.9, the first step would move a short shard again, though it is padded already.
+_PADS_EVERY_TIME = torch.__version__ < "2.10"
 
 
 def _is_sharded(module: nn.Module) -> bool:
@@ -42,3 +46,12 @@ def adopt_shards(model: nn.Module) -> None:
     with torch.inference_mode(False), torch.no_grad():
         for parameter in (each for module in model.modules() for each in _parameters(module)):
             parameter.reset_sharded_param()
+            if _PADS_EVERY_TIME:
+                parameter.reset_sharded_param = partial(_reset_if_replaced, parameter)
+
+
+def _reset_if_replaced(parameter: Any) -> None:
+    held = getattr(parameter._module_info.module, parameter._module_info.param_name)
+    padded = parameter._sharded_param_data.untyped_storage()
+    if held is not parameter.sharded_param or held._local_tensor.untyped_storage() is not padded:
+        type(parameter).reset_sharded_param(parameter)

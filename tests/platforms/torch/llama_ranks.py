@@ -236,11 +236,15 @@ def pipeline():
     rank, batch = dist.get_rank(), torch.arange(32.0).reshape(4, 8)
     stage = nn.Sequential(*list(build())[2 * rank : 2 * rank + 2])
     materialize(stage, seed=0, rename={str(n): str(n + 2 * rank) for n in range(2)})
+    whole = materialize(build(), seed=0)
+    assert torch.equal(stage(batch), whole[2 * rank : 2 * rank + 2](batch))
+    if torch.__version__.startswith("2.9."):  # Its schedules send int64 for float32: gloo aborts.
+        return
     schedule = ScheduleGPipe(PipelineStage(stage, rank, 2, torch.device("cpu")), 2)
     with torch.no_grad():
         output = schedule.step(*([] if rank else [batch]))
     if rank:
-        torch.testing.assert_close(output, materialize(build(), seed=0)(batch))
+        torch.testing.assert_close(output, whole(batch))
 
 
 CHECKS = {
