@@ -259,6 +259,7 @@ def test_a_master_copy_of_a_random_half_precision_weight_draws_a_warning(f):
 
     with pytest.warns(HyperinitWarning, match="'master' were cast up"):
         model = filled(build())
-    assert same(f, model.w, f.cast(model.master, "float16"))
+    rounded = f.to_numpy(model.master).astype("float16")  # Paddle 3.1's own cast truncates.
+    assert np.array_equal(f.to_numpy(model.w), rounded)
     alike = materialize(build(), seed=0, dtype="float32")
     assert same(f, alike.w, alike.master)

@@ -186,7 +186,7 @@ def _set_data(tensor: Any, value: Any) -> None:
 
 
 def _init_by_tensor(parameter: Any, data: Any = None, *args: Any, **kwargs: Any) -> None:
-    _PLAIN[internals.INIT_BY_TENSOR](parameter, data, *args, **kwargs)
+    _PLAIN[internals.FROM_TENSOR](parameter, data, *args, **kwargs)
     if _unseen_record(data):
         _took_no_memory(parameter)
 
@@ -205,7 +205,7 @@ def _copy(tensor: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
 _CLASS_GUARDS = [
     (paddle.Tensor, "data", property(_get_data, _set_data)),
     (paddle.Tensor, "copy_", _copy),
-    (internals.Parameter, internals.INIT_BY_TENSOR, _init_by_tensor),
+    (internals.PUBLIC_PARAMETER, internals.FROM_TENSOR, _init_by_tensor),
 ]
 _PLAIN = {name: vars(owner)[name] for owner, name, _ in _CLASS_GUARDS if name in vars(owner)}
 

@@ -79,6 +79,9 @@ TENSOR_METHODS = (
 INIT_BY_TENSOR = "__init_by_tensor__"
 # What we patch only if it is there, since older versions lack it.
 OPTIONAL = {INIT_BY_TENSOR, "_new_shared_tensor", "stride", "_safe_save", "manual_seed"}
+# What ``nn.Parameter(tensor)`` runs. It is a subclass in Paddle 3.2, and absent before.
+PUBLIC_PARAMETER = getattr(paddle.nn, "Parameter", Parameter)
+FROM_TENSOR = INIT_BY_TENSOR if PUBLIC_PARAMETER is Parameter else "__init__"
 INIT_BY_SHAPE = "__init_by_shape__" if hasattr(Parameter, "__init_by_shape__") else "__init__"
 CAST_METHOD = "_transform"  # of a layer: `Layer.to` and `amp.decorate` call it for each tensor
 COPY_METHOD = "_copy_to"  # of a tensor: every move to a device goes through it

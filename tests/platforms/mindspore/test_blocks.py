@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -285,6 +286,8 @@ def test_using_a_deferred_model_is_refused_and_harms_nothing(use, tmp_path):
 
 @pytest.mark.parametrize("mode", ["ast", "bytecode"])
 def test_a_compiled_function_is_refused_until_the_weights_are_real(mode):
+    if mode == "bytecode" and sys.version_info >= (3, 12):
+        pytest.skip("MindSpore captures bytecode only up to Python 3.11")
     rnn = deferred(nn.RNN, 4, 3)
 
     @mindspore.jit(capture_mode=mode)
