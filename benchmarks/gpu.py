@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -73,10 +74,10 @@ class Bench:
     def kernel(self, dtype):
         shape, key = (32 * self.width**2,), derive_key(0, "weight", 0)
         buffer = accelerator.AcceleratorBuffer(shape, as_dtype(dtype), self.device)
-        return self.ratio(
-            lambda: buffer.draw((range(*shape),), Normal(0, STD), key, 0, (1,)),
-            lambda: buffer.tensor.normal_(0, STD),
-        )
+        draw = partial(buffer.draw, (range(*shape),), Normal(0, STD), key, 0, (1,))
+        if not draw():
+            return "this device has no kernel"
+        return self.ratio(draw, lambda: buffer.tensor.normal_(0, STD))
 
     def ratio(self, *contenders):
         ours, plain = self.race(*contenders)
