@@ -74,7 +74,7 @@ def test_the_shards_of_any_layout_join_into_the_whole(spec):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_threads_and_slabs_do_not_change_the_bits(monkeypatch, threads):
     monkeypatch.setattr(toy.ToyBackend, "_threads", lambda self: threads)
-    for name, size in {"_SLAB_BYTES": 1000, "_INLINE_BYTES": 0, "_AHEAD_BYTES": 50_000}.items():
+    for name, size in {"_SLAB_BYTES": 1000, "INLINE_BYTES": 0, "_AHEAD_BYTES": 50_000}.items():
         monkeypatch.setattr(loop, name, size)
     model = materialize(Model({name: normal(70, 301) for name in "abc"}), seed=0)
     for name in "abc":

@@ -24,7 +24,7 @@ from hyperinit.core.recipes.external import External
 from hyperinit.core.recipes.kinds import Cast, Draw, Sampler, is_portable
 
 _SLAB_BYTES = 8 << 20  # one thread's task
-_INLINE_BYTES = 128 << 10  # Less than this is not worth handing to a thread.
+INLINE_BYTES = 128 << 10  # Less than this is not worth handing to a thread.
 _INLINE_PIECE = 1 << 12  # The same for a computed piece of a larger tensor, in elements.
 _STAGED_BYTES = 64 << 20  # of extra memory, for tensors that are written in place
 # Allocating this far ahead keeps the threads busy, and lets neighbours share huge pages.
@@ -94,7 +94,7 @@ def fill(
             while running and ahead > limit:
                 complete_oldest()
             memory, context = allocate(backend, job), Context(keys, reads=reads)
-            small = job.nbytes < _INLINE_BYTES
+            small = job.nbytes < INLINE_BYTES
             # A framework replays on the caller's thread, and one tensor at a time.
             inline = small or threads == 1 or not is_portable(job.recipe)
             slabs = []

@@ -55,7 +55,7 @@ class LateLink(accelerator._Link):
 def fresh_state(monkeypatch):
     monkeypatch.setattr(accelerator, "_stages", {})
     monkeypatch.setattr(loop, "_SLAB_BYTES", SLAB)
-    monkeypatch.setattr(loop, "_INLINE_BYTES", SLAB)
+    monkeypatch.setattr(loop, "INLINE_BYTES", SLAB)
     accelerator._checked_kernel.cache_clear()
     yield
     accelerator._checked_kernel.cache_clear()

@@ -31,7 +31,6 @@ from hyperinit.core.recipes.base import Recipe
 from hyperinit.core.recipes.kinds import is_portable
 
 _BACKLOG = 6  # for how many stripes work may still be waiting for a thread
-_INLINE_BYTES = 128 << 10  # Less than this is not worth handing to a thread.
 
 
 @dataclass
@@ -173,7 +172,7 @@ class _Stream:
         task = partial(loop.fill_slab, job, shard.memory, work.slab, context)
         waits = work.reads_more or not at_hand
         # A framework replays on the caller's thread.
-        if (work.nbytes < _INLINE_BYTES and not waits) or not is_portable(work.slab.recipe):
+        if (work.nbytes < loop.INLINE_BYTES and not waits) or not is_portable(work.slab.recipe):
             self._count(job, task())
         else:
             pool = self._readers if waits else self._pool
