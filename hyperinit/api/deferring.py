@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, ContextDecorator, ExitStack
 from typing import Any, TypeVar
 
 from hyperinit.core.errors import UsageTypeError, warn
+from hyperinit.core.filling.garbage import rare_full_collections
 from hyperinit.plugins import choice
 from hyperinit.plugins.library_patches import library_patches
 from hyperinit.plugins.registry import KnownBackend
@@ -32,6 +33,7 @@ class _Block(AbstractContextManager[None], ContextDecorator):
             if name == "meta" and choice.is_implicit(self._device, self._backend):
                 stack.callback(_warn_if_imported, choice.not_imported())
             if name == "meta":
+                stack.enter_context(rare_full_collections())
                 stack.enter_context(library_patches())
             for adapter in adapters:
                 stack.enter_context(adapter.init_on_device(name, self._include_buffers))

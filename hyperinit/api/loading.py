@@ -14,6 +14,7 @@ from hyperinit.checkpoint.loading.planning import Policies
 from hyperinit.checkpoint.loading.policies import Policy, one_of
 from hyperinit.checkpoint.loading.report import LoadReport
 from hyperinit.core.errors import UsageError
+from hyperinit.core.filling.garbage import rare_full_collections
 from hyperinit.core.filling.turns import turn
 from hyperinit.core.layout.plans import ShardPlan
 from hyperinit.core.layout.specs import as_int
@@ -93,7 +94,7 @@ def load(
         progress=progress,
     )
     _refuse_contradictions(options, share)
-    with turn(model), sharing(model, share) as shared:
+    with turn(model), rare_full_collections(), sharing(model, share) as shared:
         options = replace(options, shared=shared)
         if is_state(model):
             return load_state(model, checkpoint, options)

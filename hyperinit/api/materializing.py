@@ -11,6 +11,7 @@ from hyperinit.api.sharing import sharing
 from hyperinit.api.waiting_hooks import run_waiting
 from hyperinit.core.errors import listing, warn
 from hyperinit.core.filling.derived import warn_of_stale
+from hyperinit.core.filling.garbage import rare_full_collections
 from hyperinit.core.filling.jobs import (
     following_jobs,
     recipe_jobs,
@@ -59,7 +60,7 @@ def materialize(
     """
     known = choice.owner_of(model, "model")
     backend = known.adapter()
-    with turn(model), sharing(model, share) as shared:
+    with turn(model), rare_full_collections(), sharing(model, share) as shared:
         seed = None if seed is None else as_int(seed, "seed")
         place, started = choice.real_device(device, known), time.perf_counter()
         targets = find_targets(backend, model, device=place, dtype=dtype, plan=plan, rename=rename)

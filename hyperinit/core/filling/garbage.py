@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_RARELY = 1000  # younger collections between two full ones. Python's own threshold is 10.
 
 
 def pausing_collection(function: Callable[P, T]) -> Callable[P, T]:
@@ -25,3 +28,17 @@ def pausing_collection(function: Callable[P, T]) -> Callable[P, T]:
                 gc.enable()
 
     return call
+
+
+@contextmanager
+def rare_full_collections() -> Iterator[None]:
+    """For work that runs the model's code, whose young garbage is still collected."""
+    young, middle, full = gc.get_threshold()
+    if full >= _RARELY:  # An outer call, or another thread's, will put it back.
+        yield
+        return
+    try:
+        gc.set_threshold(young, middle, _RARELY)
+        yield
+    finally:
+        gc.set_threshold(*gc.get_threshold()[:2], full)
