@@ -25,7 +25,6 @@ from hyperinit.core.recipes.kinds import Cast, Draw, Sampler, is_portable
 
 _SLAB_BYTES = 8 << 20  # one thread's task
 INLINE_BYTES = 128 << 10  # Less than this is not worth handing to a thread.
-_INLINE_PIECE = 1 << 12  # The same for a computed piece of a larger tensor, in elements.
 _STAGED_BYTES = 64 << 20  # of extra memory, for tensors that are written in place
 # Allocating this far ahead keeps the threads busy, and lets neighbours share huge pages.
 _AHEAD_BYTES = 1 << 30
@@ -94,16 +93,15 @@ def fill(
             while running and ahead > limit:
                 complete_oldest()
             memory, context = allocate(backend, job), Context(keys, reads=reads)
-            small = job.nbytes < INLINE_BYTES
             # A framework replays on the caller's thread, and one tensor at a time.
-            inline = small or threads == 1 or not is_portable(job.recipe)
+            inline = threads == 1 or not is_portable(job.recipe)
             slabs = []
             for part in _parts_of(job):
                 if isinstance(memory, DeviceBuffer) and _draw_on(memory, *part, context):
                     advance(boxes.volume(part.box) * job.dtype.itemsize)
                     continue
                 for slab in _cut(job, part):
-                    if inline or _is_tiny(slab):
+                    if inline or boxes.volume(slab.box) * job.dtype.itemsize < INLINE_BYTES:
                         advance(fill_slab(job, memory, slab, context))
                     else:
                         slabs.append(pool.submit(fill_slab, job, memory, slab, context))
@@ -168,10 +166,6 @@ def _cut(job: Job, part: Slab) -> Iterable[Slab]:
         return [part]
     limit = _SLAB_BYTES // job.dtype.itemsize
     return map(part.part, boxes.slabs(boxes.shape_of(part.box), limit, part.recipe.order))
-
-
-def _is_tiny(slab: Slab) -> bool:
-    return boxes.volume(slab.box) < _INLINE_PIECE and not slab.recipe.external
 
 
 def fill_slab(job: Job, memory: Array | DeviceBuffer, slab: Slab, context: Context) -> int:

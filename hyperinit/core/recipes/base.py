@@ -51,15 +51,15 @@ class Recipe(ABC):
     """A tensor whose values are computed or read on demand."""
 
     portable = True  # False: the framework computes it whole
+    random = False
+    external = False  # It reads a checkpoint.
+    unknown = False  # It was made from a tensor without a recipe.
+    from_portable = True  # All that it was made from is portable.
 
     def __init__(self, shape: Sequence[int], dtype: DType, *inputs: Recipe) -> None:
         self.shape: Shape = tuple(shape)
         self.dtype = dtype
         self._inputs = inputs
-        self.random = False
-        self.external = False  # It reads a checkpoint.
-        self.unknown = False  # It was made from a tensor without a recipe.
-        self.from_portable = True  # All that it was made from is portable.
         for recipe in inputs:
             self.random |= recipe.random
             self.external |= recipe.external

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Protocol
 
-from hyperinit.core.dtypes import DType
 from hyperinit.core.layout import boxes
 from hyperinit.core.layout.boxes import Box
 from hyperinit.core.recipes.base import Recipe, reaching
@@ -20,9 +19,7 @@ class Store(Protocol):
 class External(Recipe):
     """A tensor, or a part of one, that is read from outside the model."""
 
-    def __init__(self, shape: Sequence[int], dtype: DType, *inputs: Recipe) -> None:
-        super().__init__(shape, dtype, *inputs)
-        self.external = True
+    external = True
 
     @property
     def source(self) -> str:
