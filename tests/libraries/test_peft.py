@@ -104,6 +104,35 @@ def test_a_whole_state_is_no_adapter(base):
     assert_same(model, expected)
 
 
+@pytest.mark.filterwarnings("error:.*no-op")
+def test_pefts_own_loader_works_in_a_block(base, tmp_path):
+    expected = trained(adapted(base), tmp_path)
+    model = deferred(
+        lambda: peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path)
+    )
+    assert_same(hyperinit.materialize(model), expected)
+
+
+@since_version_5
+def test_two_adapters_around_the_experts_give_their_tensors_one_name(tmp_path):
+    saved(mixtral(num_local_experts=2, num_hidden_layers=2), tmp_path / "base")
+
+    def build():
+        experts = ["experts.gate_up_proj", "experts.down_proj"]
+        return adapted(tmp_path / "base", target_modules=[], target_parameters=experts)
+
+    expected = trained(build(), tmp_path)
+    for checkpoint in (tmp_path, expected.state_dict()):
+        hyperinit.load(model := deferred(build), checkpoint)
+        assert_same(model, expected)
+
+    whole, stage = hyperinit.materialize(deferred(build), seed=0), deferred(build)
+    inner = stage.get_base_model().model
+    inner.layers = inner.layers[1:]
+    hyperinit.materialize(stage, seed=0, rename={"model.layers.0": "model.layers.1"})
+    assert_same(inner.layers, whole.get_base_model().model.layers[1:])
+
+
 def test_a_stage_gets_its_own_layers_adapters(base, tmp_path):
     expected = trained(adapted(base), tmp_path)
     stage = adapted(base)

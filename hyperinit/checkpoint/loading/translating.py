@@ -137,9 +137,12 @@ def translate(
     most goes first, and none is applied that leaves fewer of the whole model's tensors matched.
     """
     names = {name: target for name, target, _ in _named(targets)}
+    unmoved = (each for each in targets if each.name == each.info.name)
+    aliases = {alias: each for each in unmoved for alias in each.info.aliases}
 
     def matched(keys: Collection[str]) -> int:
-        return len({names[name] for name in bridge(names, keys).pairs})
+        spellings = filter(None, (names, aliases))
+        return max(len({each[name] for name in bridge(each, keys).pairs}) for each in spellings)
 
     offers = [offer for model in models if (offer := _best(model, names, entries, backend))]
     applied: list[Translation] = []

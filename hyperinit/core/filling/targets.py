@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -218,8 +217,12 @@ def _check_renaming(targets: Sequence[Target], rename: Rename) -> None:
                 f"rename's prefix {listing(rename)} matches no tensor. Its keys are the model's "
                 f"own names, such as {targets[0].info.name!r}."
             )
-    counts = Counter(name for target in targets for name in set(target.names))
-    if twice := [name for name, count in counts.items() if count > 1]:
+    # Two wrappers around one layer may give their tensors one name, which is not rename's doing.
+    sources: dict[str, set[str]] = {}
+    for target in targets:
+        for name in target.names:
+            sources.setdefault(name, set()).add(target.info.name)
+    if twice := [name for name, own in sources.items() if len(own) > 1]:
         raise UsageError(
             f"Several tensors are named {listing(twice)}, and would get the same values. "
             "rename must keep names distinct."

@@ -204,6 +204,8 @@ def _device(recording: TorchRecording, func: Any, tensor: Tensor, /) -> Any:
 
 
 def _is_meta(recording: TorchRecording, func: Any, tensor: Tensor, /) -> Any:
+    if internals.caller(internals.STATE_LOADER, "torch.nn.modules.module", depth=3):
+        return False  # It asks in order to warn that its copy is lost, but here that is recorded.
     recorded = _record_initializer(recording)
     return _device(recording, func, tensor) if recorded is None else recorded
 
