@@ -6,7 +6,7 @@ import random
 import threading
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,8 @@ from hyperinit.core.recipes.kinds import Constant
 from hyperinit.recording.conditions import builds_a_model
 from hyperinit.recording.patching import Innermost, SharedPatches, patched
 
-# What `default_rng()` has made without a seed in this thread's blocks, with its first state.
-_UNSEEDED: Innermost[list[tuple[Any, object]]] = Innermost()
+# For each generator made without a seed in this thread's blocks: whether it was drawn from since.
+_UNSEEDED: Innermost[list[Callable[[], bool]]] = Innermost()
 
 
 class OtherGenerators:
@@ -47,12 +47,12 @@ class OtherGenerators:
                     "values are fixed now, so materialize's seed has no effect on them. Seed that "
                     "generator alike on every rank."
                 )
-        if (unseeded := _UNSEEDED.current) and any(each.state != old for each, old in unseeded):
+        if (unseeded := _UNSEEDED.current) and any(was_used() for was_used in unseeded):
             unseeded.clear()
             warn(
-                "The model's code made a tensor after drawing from a numpy.random.default_rng() "
-                "without a seed. Such values differ from rank to rank, whatever materialize's "
-                "seed. Give that generator one."
+                "The model's code made a tensor after drawing from NumPy's RandomState() or "
+                "default_rng() without a seed. Such values differ from rank to rank, whatever "
+                "materialize's seed. Give that generator one."
             )
 
     def warn_if_used_for(self, recipe: Recipe) -> None:
@@ -70,11 +70,12 @@ def _is_round(value: Array) -> bool:
 
 def generator_states() -> dict[str, object]:
     """Something that changes whenever one of the global generators is used."""
-    state: Any = np.random.get_state(legacy=False)["state"]
-    return {
-        "NumPy": [np.asarray(each).tobytes() for each in state.values()],
-        "Python": random.getstate(),
-    }
+    return {"NumPy": _state_of(np.random.get_state(legacy=False)), "Python": random.getstate()}
+
+
+def _state_of(numpys: Any) -> list[object]:
+    """In a form that can be compared."""
+    return [v.tobytes() if isinstance(v, np.ndarray) else v for v in numpys["state"].values()]
 
 
 @contextmanager
@@ -84,16 +85,31 @@ def noting_unseeded_generators() -> Iterator[None]:
         yield
 
 
-def _noting() -> AbstractContextManager[None]:
-    """`default_rng` looks this name up when it is called, however it was imported itself."""
+class _NotingBits:
+    """Stands for a class of NumPy's bit generators, where its generators look that up by name."""
 
-    def noted(seed: Any = None) -> Any:
-        made = np.random.PCG64(seed)
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
+
+    def __call__(self, seed: Any = None) -> Any:
+        made = self._kind(seed)
         if seed is None and _UNSEEDED.current is not None:
-            _UNSEEDED.current.append((made, made.state))
+            first = _state_of(made.state)
+            # A `RandomState` that has a seed applies it afterwards, which drops `seed_seq`.
+            _UNSEEDED.current.append(lambda: bool(made.seed_seq) and _state_of(made.state) != first)
         return made
 
-    return patched(np.random._generator, "PCG64", noted)
+    def __instancecheck__(self, thing: object) -> bool:
+        return isinstance(thing, self._kind)
+
+
+@contextmanager
+def _noting() -> Iterator[None]:
+    with (
+        patched(np.random._generator, "PCG64", _NotingBits(np.random.PCG64)),
+        patched(np.random.mtrand, "_MT19937", _NotingBits(np.random.MT19937)),
+    ):
+        yield
 
 
 _NOTING = SharedPatches(_noting)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from numpy.random import default_rng
+from numpy.random import RandomState, default_rng
 
 from hyperinit import HyperinitWarning, init_on_device
 from tests.conformance import test_recording
@@ -15,16 +15,19 @@ from tests.conformance.test_recording import filled, holding, same
 f = test_recording.f
 
 
-def test_values_from_an_unseeded_numpy_generator_draw_a_warning(f):
+@pytest.mark.parametrize("generator", [default_rng, RandomState])
+def test_values_from_an_unseeded_numpy_generator_draw_a_warning(f, generator):
     def weight(values):
         return holding(f, w=f.parameter(f.from_numpy(values.astype("float32"))))
 
     with f.block():
-        unseeded = default_rng()
-        seeded = weight(default_rng(5).random(4))
+        np.random.seed(0)  # It asks whether its bit generator is of the class that is patched.
+    with f.block():
+        unseeded = generator()
+        seeded = weight(generator(5).random(4))
         with pytest.warns(HyperinitWarning, match=r"default_rng\(\) without a seed"):
             weight(unseeded.random(4))
-    assert f.to_numpy(filled(seeded).w) == pytest.approx(default_rng(5).random(4))
+    assert f.to_numpy(filled(seeded).w) == pytest.approx(generator(5).random(4))
     assert np.random._generator.PCG64 is np.random.PCG64
 
 
