@@ -3,6 +3,8 @@
 import asyncio
 import copy
 import dataclasses
+import gc
+import sys
 import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -263,3 +265,14 @@ def test_a_master_copy_of_a_random_half_precision_weight_draws_a_warning(f):
     assert np.array_equal(f.to_numpy(model.w), rounded)
     alike = materialize(build(), seed=0, dtype="float32")
     assert same(f, alike.w, alike.master)
+
+
+def test_the_collector_is_left_as_it_was(f):
+    before = gc.get_threshold()
+    with f.block():
+        model = pair(f)
+        assert gc.get_threshold()[2] > before[2] or sys.version_info >= (3, 14)
+    with pytest.raises(HyperinitError):
+        load(model, {})
+    filled(model)
+    assert gc.get_threshold() == before

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hyperinit.core.dtypes import FLOAT32, Array, DType, is_floating
+from hyperinit.core.errors import RecipeError
 from hyperinit.core.filling.backend import Backend, DeviceBuffer
 from hyperinit.core.filling.memory import HUGE_PAGE, host_array
 from hyperinit.core.filling.overflow import overflowed
@@ -93,6 +94,8 @@ def fill(
             while running and ahead > limit:
                 complete_oldest()
             memory, context = allocate(backend, job), Context(keys, reads=reads)
+            # Small slabs keep their results, since each row may come from the one before.
+            remembering = Context(keys, context.replayed, recent={}, reads=reads)
             # A framework replays on the caller's thread, and one tensor at a time.
             inline = threads == 1 or not is_portable(job.recipe)
             slabs = []
@@ -101,7 +104,9 @@ def fill(
                     advance(boxes.volume(part.box) * job.dtype.itemsize)
                     continue
                 for slab in _cut(job, part):
-                    if inline or boxes.volume(slab.box) * job.dtype.itemsize < INLINE_BYTES:
+                    if boxes.volume(slab.box) * job.dtype.itemsize < INLINE_BYTES:
+                        advance(fill_slab(job, memory, slab, remembering))
+                    elif inline:
                         advance(fill_slab(job, memory, slab, context))
                     else:
                         slabs.append(pool.submit(fill_slab, job, memory, slab, context))
@@ -154,13 +159,6 @@ def slabs_of(job: Job) -> Iterator[Slab]:
         yield from _cut(job, part)
 
 
-def _parts_of(job: Job) -> Iterable[Slab]:
-    everything = boxes.whole(job.recipe.shape)
-    if job.nbytes and type(job.recipe) is Draw:
-        return [Slab(job.recipe, everything, everything)]
-    return _parts(job.recipe, everything, everything, job.dtype)
-
-
 def _cut(job: Job, part: Slab) -> Iterable[Slab]:
     if job.nbytes <= _SLAB_BYTES:
         return [part]
@@ -177,6 +175,12 @@ def fill_slab(job: Job, memory: Array | DeviceBuffer, slab: Slab, context: Conte
             recipe.fill(box, out, context)
         except MemoryError as error:
             raise MemoryError(f"Filling {job.target.info.name!r} failed. {error}") from error
+        except RecursionError:
+            raise RecipeError(
+                f"Tensor {job.target.info.name!r} comes from a chain of hundreds of steps, too "
+                "deep for Python to follow. Compute it inside init_on_device('cpu'), or after "
+                "the fill."
+            ) from None
         if not job.overflowed and overflowed(recipe, box, out, context):
             job.overflowed = True
 
@@ -188,19 +192,25 @@ def fill_slab(job: Job, memory: Array | DeviceBuffer, slab: Slab, context: Conte
     return size
 
 
-def _parts(recipe: Recipe, box: Box, place: Box, dtype: DType) -> Iterator[Slab]:
+def _parts_of(job: Job) -> Iterator[Slab]:
     """Open mosaics and plain windows, so that each part is filled in the way that suits it."""
-    if not boxes.volume(box):
-        return
-    if isinstance(recipe, Mosaic):
-        for piece in recipe.pieces_in(box):
-            yield from _parts(piece.recipe, piece.inner, boxes.compose(place, piece.box), dtype)
-    elif isinstance(recipe, View) and [a.dim for a in recipe.axes] == list(range(len(box))):
-        yield from _parts(recipe.base, viewed_box(recipe.axes, box), place, dtype)
-    elif isinstance(recipe, Cast) and not _rounds_apart(recipe, dtype):
-        yield from _parts(recipe.base, box, place, dtype)
-    else:
-        yield Slab(recipe, box, place)
+    everything = boxes.whole(job.recipe.shape)
+    stack = [
+        Slab(job.recipe, everything, everything)
+    ]  # A loop of joins nests as deep as it is long.
+    while stack:
+        recipe, box, place = slab = stack.pop()
+        if not all(box):
+            continue
+        if isinstance(recipe, Mosaic):
+            for piece in reversed(list(recipe.pieces_in(box))):
+                stack.append(Slab(piece.recipe, piece.inner, boxes.compose(place, piece.box)))
+        elif isinstance(recipe, View) and [a.dim for a in recipe.axes] == list(range(len(box))):
+            stack.append(Slab(recipe.base, viewed_box(recipe.axes, box), place))
+        elif isinstance(recipe, Cast) and not _rounds_apart(recipe, job.dtype):
+            stack.append(Slab(recipe.base, box, place))
+        else:
+            yield slab
 
 
 def _rounds_apart(cast: Cast, dtype: DType) -> bool:

@@ -34,7 +34,7 @@ class Context:
 
     keys: Mapping[int, Key] = field(default_factory=dict)  # by the draw's serial number
     replayed: dict[Recipe, Array] = field(default_factory=dict)
-    # Recent results inside one slab of arithmetic, which can reach a value by many paths.
+    # Recent results of arithmetic, which can reach a value by many paths. For one thread only.
     recent: dict[tuple[Recipe, Box], Array] | None = None
     reads: list[int] = field(default_factory=list)  # the bytes of each read from a file
 

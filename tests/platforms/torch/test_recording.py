@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from hyperinit import (
     materialize,
     summary,
 )
+from hyperinit.core.recipes import kinds
 from hyperinit.core.recipes.kinds import is_portable
 from hyperinit.platforms.torch import recorder
 from hyperinit.platforms.torch.records import recipe_of
@@ -383,3 +385,42 @@ def test_the_first_block_does_not_import_the_compiler():
         assert not {"torch._dynamo", "sympy"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_row_that_comes_from_the_one_before_takes_one_step(monkeypatch):
+    def decay(weight):
+        for row in range(199):
+            weight[row + 1] = weight[row] * 0.9
+
+    with init_empty_weights():
+        model = Holder(lambda: torch.randn(200, 4), decay)
+    monkeypatch.setitem(kinds._OPERATIONS, "mul", multiply := mock.Mock(wraps=np.multiply))
+    weight = materialize(model, seed=0).w
+    assert torch.equal(weight[1:], weight[:-1] * 0.9)
+    assert multiply.call_count == 199
+
+
+def test_a_tensor_may_grow_by_a_thousand_joins():
+    def grown():
+        rows = torch.randn(1, 4)
+        for number in range(1200):
+            rows = torch.cat([rows, torch.full((1, 4), float(number))])
+        return rows
+
+    with init_empty_weights():
+        model = Holder(grown)
+    assert materialize(model, seed=0).w[1:, 0].tolist() == list(range(1200))
+
+
+def test_a_chain_that_is_too_deep_is_refused_by_name():
+    def turned():
+        values = torch.randn(2, 2)
+        for _ in range(400):
+            values = (values * 0.5).T
+        return values
+
+    with init_empty_weights():
+        model = Holder(turned)
+    with pytest.raises(HyperinitError, match="'w' comes from a chain"):
+        materialize(model, seed=0)
+    assert model.w.is_meta
