@@ -2,7 +2,7 @@
 
 A tensor's version tells of most writes. It misses those through ``.data``, and the initialisers
 that skip meta tensors. So until it is filled, a deferred tensor belongs to a subclass of its own
-class that notices these, and keeps the recipe through a cast.
+class that notices these, guards its views too, and keeps the recipe through a cast.
 """
 
 from __future__ import annotations
@@ -11,12 +11,12 @@ import copy
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hyperinit.platforms.torch import hyper_parallel, internals, records, storages
 from hyperinit.platforms.torch.calls import swapped, tensors_in
@@ -25,7 +25,6 @@ from hyperinit.platforms.torch.innermost import is_recording
 from hyperinit.plugins import RecipeError, cast
 from hyperinit.recording.replay import fix_draws
 
-_VIEWS = ("__getitem__", "chunk", "narrow", "split", "t", "transpose", "unbind", "view")
 _CASTS = ("bfloat16", "double", "float", "half", "to", "type")
 _GIVEN_TO_DCP = (
     "was given to torch.distributed.checkpoint.load while it was deferred, which fills a copy and "
@@ -67,6 +66,21 @@ def fix_for_accelerate(tensor: Tensor) -> None:
         storages.make_real(storage, tensor)
 
 
+def _guard_an_alias(tensor: Tensor) -> Tensor:
+    """A write through it would reach a deferred tensor."""
+    is_alias = internals.is_view(tensor) or storages.storage_of(tensor)
+    return guard(tensor) if is_alias and not isinstance(tensor, _Guard) else tensor
+
+
+def _refuse_real(operands: Iterable[Tensor]) -> None:
+    """Some operators take a meta tensor beside a real one, and return garbage."""
+    if any(each.ndim and not each.is_meta for each in operands):
+        raise RecipeError(
+            "This tensor was deferred in a block, and no layer holds it, so materialize does not "
+            "fill it. Make it a buffer of a layer, or make it outside the block."
+        )
+
+
 def _plain(tensor: Tensor) -> Any:
     guarded: Any = tensor
     return super(_Guard, guarded)
@@ -74,6 +88,22 @@ def _plain(tensor: Tensor) -> Any:
 
 class _Guard:
     __slots__ = ()
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Collection[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with internals.without_subclass_functions():
+            if any(issubclass(kind, _Stray) for kind in types) and not is_recording():
+                _refuse_real(tensors_in([*args, *kwargs.values()]))
+            if all(kind is Tensor or issubclass(kind, _Guard) for kind in types):
+                result = func(*args, **kwargs)
+                return result if is_recording() else swapped(result, _guard_an_alias)
+        with ExitStack() as stack:  # Another subclass must see the call as if we were not there.
+            for tensor in tensors_in([*args, *kwargs.values()]):
+                stack.enter_context(_unguarded(tensor))
+            return func(*args, **kwargs)
 
     @property
     def data(self: Any) -> Any:
@@ -148,14 +178,6 @@ def _hand_over(tensor: Tensor, data: Tensor) -> None:
         new.records += (weakref.ref(each) for each in old.live_records() if each.whole is tensor)
 
 
-def _viewing(name: str) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(_plain(self), name)(*args, **kwargs)
-        return result if is_recording() else swapped(result, guard)
-
-    return method
-
-
 def _casting(name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = getattr(_plain(self), name)(*args, **kwargs)
@@ -168,28 +190,14 @@ def _casting(name: str) -> Callable[..., Any]:
     return method
 
 
-for _names, _method in ((_VIEWS, _viewing), (_CASTS, _casting)):
-    for _name in _names:
-        setattr(_Guard, _name, _method(_name))
+for _name in _CASTS:
+    setattr(_Guard, _name, _casting(_name))
 
 
 class _Stray(_Guard):
-    """Some operators take a meta tensor beside a real one, and return garbage."""
+    """Of a tensor that belongs to no layer."""
 
     __slots__ = ()
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        with internals.without_subclass_functions():
-            operands = tensors_in([*args, *(kwargs or {}).values()])
-            if not is_recording() and any(each.ndim and not each.is_meta for each in operands):
-                raise RecipeError(
-                    "This tensor was deferred in a block, and no layer holds it, so materialize "
-                    "does not fill it. Make it a buffer of a layer, or make it outside the block."
-                )
-            return func(*args, **(kwargs or {}))
 
 
 @functools.cache
@@ -207,7 +215,5 @@ def _guarded_class(plain: type, mixin: type) -> type:
             return plain(*args, **kwargs)
 
     namespace = {"__slots__": (), "__module__": plain.__module__, internals.PLAIN_CLASS: plain}
-    if mixin is _Guard:
-        namespace["__torch_function__"] = nn.Parameter.__torch_function__  # It is switched off.
     guarded: type = LikePlain(plain.__name__, (mixin, plain), namespace)
     return guarded

@@ -147,6 +147,10 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return bool(tensor._is_view())
+
+
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Give ``tensor`` the memory of a fresh ``other``. Its attributes and hooks stay.
 

@@ -18,6 +18,7 @@ _IN_C = (
 PRIVATE_NAMES = [
     *(f"torch:_C.{name}" for name in _IN_C.split()),
     "torch:Tensor._backward_hooks",
+    "torch:Tensor._is_view",
     "torch:Tensor._post_accumulate_grad_hooks",
     "torch:Tensor._version",
     "torch:default_generator._cdata",

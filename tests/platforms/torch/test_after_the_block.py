@@ -183,6 +183,9 @@ def test_parameters_that_share_memory_still_do():
         (lambda m: m[2].weight.data.normal_(std=1e-3), "written outside a block"),
         (lambda m: nn.init.trunc_normal_(m[2].weight), "written outside a block"),
         (lambda m: nn.init.trunc_normal_(m[2].weight.data[:2]), "written outside a block"),
+        (lambda m: nn.init.trunc_normal_(m[2].weight.T), "written outside a block"),
+        (lambda m: nn.init.orthogonal_(torch.chunk(m[2].weight, 2)[1]), "written outside a block"),
+        (lambda m: torch.detach(m[2].weight).flatten().data.zero_(), "written outside a block"),
         (lambda m: setattr(m[2].weight, "data", m[2].weight.double().mul_(2)), "written outside"),
     ],
 )
@@ -195,6 +198,15 @@ def test_what_was_not_recorded_is_refused(spoil, message, then):
     with pytest.raises(HyperinitError, match=rf"Tensor '[02]\.weight' [^\n]*{message}"):
         materialize(then(model), seed=0)
     assert model[0].weight.is_meta
+
+
+def test_another_subclass_keeps_its_operators_beside_a_deferred_weight():
+    class Marked(torch.Tensor):
+        pass
+
+    weight = network()[0].weight
+    marked = torch.empty_like(weight).as_subclass(Marked)
+    assert type(weight + marked) is type(marked + weight) is Marked
 
 
 @pytest.mark.parametrize("hide", [copy.deepcopy, nn.Module.half])
