@@ -11,13 +11,25 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hyperinit.platforms.torch import hyper_parallel, initializers, internals, shortcuts, storages
+from hyperinit.platforms.torch import (
+    hyper_parallel,
+    initializers,
+    internals,
+    records,
+    shortcuts,
+    storages,
+)
 from hyperinit.platforms.torch.arrays import CPU, META
 from hyperinit.platforms.torch.calls import swapped
 from hyperinit.platforms.torch.innermost import BLOCKS
 from hyperinit.platforms.torch.recording import TorchRecording
 from hyperinit.platforms.torch.seeding import warn_of_ignored_seed
 from hyperinit.recording.conditions import is_guard
+
+_PICKLED = (
+    "was pickled or saved while it was deferred, which keeps no values. Copy it with "
+    "copy.deepcopy, or save it after materialize."
+)
 
 
 class Functions(TorchFunctionMode):
@@ -239,6 +251,15 @@ def _deepcopy(recording: TorchRecording, func: Any, tensor: Tensor, memo: dict[i
     return func(tensor, memo)
 
 
+def _empty_strided(recording: TorchRecording, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Unpickling a meta tensor makes one so, whose values would pass for never written."""
+    tensor = func(*args, **kwargs)
+    if internals.caller(internals.META_UNPICKLER, "torch._utils", depth=3):
+        with internals.unrecorded():
+            records.spoil(tensor, _PICKLED)
+    return tensor
+
+
 _METADATA = {
     *(Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point),
     *(getattr(Tensor, name).__get__ for name in ("dtype", "grad_fn", "is_leaf", "ndim", "shape")),
@@ -257,6 +278,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
         [Tensor.device.__get__, Tensor.is_cpu.__get__, Tensor.is_cuda.__get__], _device
     ),
     **{getattr(Tensor, name): _use_storage for name in _ADDRESSES},
+    torch.empty_strided: _empty_strided,
     Tensor.__format__: _format,
     Tensor.type: _type,
     Tensor.new: _new,

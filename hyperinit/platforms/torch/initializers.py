@@ -61,17 +61,17 @@ def with_fans(shape: Shape, drawn: Uniform | Normal) -> Any:
     running = _running(WITH_FANS)
     if running is None:
         return drawn
-
-    def for_shape(other: Shape) -> Uniform | Normal:
-        if other == shape:
-            return drawn
-        with internals.unrecorded():
-            return running.function(Listener(other), **running.arguments)  # type: ignore[no-any-return]
-
-    return for_shape
+    function, _, arguments, _ = running
+    return lambda other: drawn if other == shape else asked_for(function, arguments, other)
 
 
-class Listener:
+def asked_for(function: Callable[..., Any], arguments: dict[str, Any], shape: Shape) -> Any:
+    """The distribution that an initialiser would draw from, for a tensor of this shape."""
+    with internals.unrecorded():
+        return function(_Listener(shape), **arguments)
+
+
+class _Listener:
     """Stands in for a tensor, and answers an initialiser with the distribution that it asks for."""
 
     def __init__(self, shape: Shape) -> None:

@@ -18,7 +18,7 @@ from hyperinit.core.layout.boxes import Shape
 from hyperinit.platforms.torch import internals, storages
 from hyperinit.platforms.torch.arrays import CPU, META, numpy_dtype
 from hyperinit.platforms.torch.calls import tensors_in
-from hyperinit.platforms.torch.initializers import INIT, WITH_FANS, Listener
+from hyperinit.platforms.torch.initializers import INIT, WITH_FANS, asked_for
 from hyperinit.platforms.torch.recording import TorchRecording
 from hyperinit.platforms.torch.seeding import has_own_seed
 from hyperinit.platforms.torch.writes import filled
@@ -109,11 +109,5 @@ def _is_simple(recording: TorchRecording, tensor: Tensor) -> bool:
 @functools.lru_cache(maxsize=256)
 def _rule(code: CodeType, *arguments: tuple[str, Any]) -> Callable[[Shape], Uniform | Normal]:
     """The distribution that an initialiser asks for, as a function of the shape."""
-    function = FunctionType(code, INIT)
-
-    @functools.lru_cache(maxsize=256)
-    def for_shape(shape: Shape) -> Uniform | Normal:
-        with internals.unrecorded():
-            return function(Listener(shape), **dict(arguments))  # type: ignore[no-any-return]
-
-    return for_shape
+    rule = functools.partial(asked_for, FunctionType(code, INIT), dict(arguments))
+    return functools.lru_cache(maxsize=256)(rule)

@@ -21,6 +21,7 @@ PRIVATE_NAMES = [
     "torch:Tensor._is_view",
     "torch:Tensor._post_accumulate_grad_hooks",
     "torch:Tensor._version",
+    "torch:_utils._rebuild_meta_tensor_no_storage",
     "torch:default_generator._cdata",
     "torch:nn.Module._apply",
     "torch:nn.Module._load_from_state_dict",

@@ -422,6 +422,13 @@ def test_a_filled_model_is_an_ordinary_one():
     assert model[0].weight.untyped_storage().resizable()  # as FSDP and DeepSpeed need
 
 
+def test_a_copy_by_pickling_in_a_block_is_refused():
+    with init_empty_weights(backend="torch"):
+        model = pickle.loads(pickle.dumps(nn.Linear(2, 2)))
+    with pytest.raises(HyperinitError, match="'weight', 'bias' was pickled"):
+        materialize(model, seed=0)
+
+
 def test_a_deferred_model_pickles_as_a_meta_model_and_is_freed_at_once():
     model = network()
     assert pickle.loads(pickle.dumps(model)).half()[0].weight.dtype == torch.float16
