@@ -104,7 +104,8 @@ def prepare_load(
 def load_entries(model: object, entries: Mapping[str, Entry], options: LoadOptions) -> LoadReport:
     """For a library's own loader, which has applied its rules, and calls no module's hooks."""
     load = _Load(choice.owner_of(model, "model"), model, options)
-    return load.prepare(load.find_targets(), entries)()
+    targets = load.find_targets()
+    return load.prepare(targets, entries, optional=set(targets))()
 
 
 class _Load:

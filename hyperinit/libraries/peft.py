@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from peft.tuners.tuners_utils import BaseTuner
 
 from hyperinit.checkpoint.io.ranges import files_of
 from hyperinit.checkpoint.loading.library import Library, folder_of
+from hyperinit.checkpoint.loading.prefixes import without_engines
 from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of
 from hyperinit.core.dtypes import is_floating
 from hyperinit.core.errors import MismatchError
@@ -29,6 +30,7 @@ from hyperinit.platforms.torch.arrays import as_tensor
 
 _PROMPT = "prompt_embeddings"
 _EMBEDDINGS = ("embedding.weight", "frozen_embedding", "trainable_embedding")
+_BASE = "base_model."
 _SAVED_UNDER = "base_model.model."
 
 
@@ -48,13 +50,17 @@ class Peft(Library):
             result = _prompt(tensors, wanted, adapter) if _PROMPT in tensors else {}
         else:
             result = _layers(model, tensors, wanted, adapter)
-        if not result:
-            return tensors
-        saved = _saved_by_peft(model, adapter, wanted)
-        return (
-            dict.fromkeys(name for name in wanted.keys() - saved if _may_stay(wanted[name]))
-            | result
-        )
+        optional = {*_copied(result or tensors, adapter)} & wanted.keys()  # A new head, say.
+        if result:
+            unsaved = wanted.keys() - _saved_by_peft(model, adapter, wanted)
+            optional |= {name for name in unsaved if _may_stay(wanted[name])}
+        return {**dict.fromkeys(optional), **(result or tensors)}
+
+
+def _copied(names: Iterable[str], adapter: str) -> dict[str, str]:
+    """The adapter's own copies, by the names of the tensors whose place they take."""
+    copy = f".modules_to_save.{adapter}."
+    return {n.replace(copy, ".").removeprefix(_BASE): n for n in names if copy in n}
 
 
 def _may_stay(info: TensorInfo) -> bool:
@@ -90,7 +96,9 @@ def _prompt(
 ) -> dict[str, StoredTensor]:
     """The prompt's rows fill the encoder's embeddings in turn."""
     encoder, start = f"prompt_encoder.{adapter}.", 0
-    result = {encoder + key if encoder + key in wanted else key: t for key, t in tensors.items()}
+    places = {name.removeprefix(encoder): name for name in wanted}
+    places |= {_BASE + name: copy for name, copy in _copied(wanted, adapter).items()}
+    result = {places.get(key, key): tensor for key, tensor in tensors.items()}
     prompt = result.pop(_PROMPT)
     names = [encoder + leaf for leaf in _EMBEDDINGS if encoder + leaf in wanted]
     for name in names:
@@ -124,18 +132,25 @@ def _layers(
         )
 
     names = {id(info.tensor): name for name, info in wanted.items()}
-    state = model.state_dict(keep_vars=True)
+    state = _state_of(model, keep_vars=True)
+    # PEFT saves an adapted vocabulary's tensors once more, under names that it then ignores.
+    spare = {f"{key}.".replace(f".{adapter}.", ".")[:-1] for key in state} - state.keys()
     keys = {id(tensor): key for key, tensor in tensors.items()}
     for key, tensor in results.items():
-        stored = stored_of(tensor)
-        elsewhere[names.get(id(state.get(key))) or keys.get(id(stored), key)] = stored
+        if key not in spare:
+            stored = stored_of(tensor)
+            elsewhere[names.get(id(state.get(key))) or keys.get(id(stored), key)] = stored
     return elsewhere
+
+
+def _state_of(model: Any, **options: Any) -> dict[str, Any]:
+    return {without_engines(key): each for key, each in model.state_dict(**options).items()}
 
 
 def _is_adapters_file(tensors: Mapping[str, StoredTensor]) -> bool:
     """For the few methods whose keys do not tell: they never, or always, bear an adapter's name."""
     files = files_of(recipe_of(next(iter(tensors.values()))))
-    under_a_wrapper = all(key.startswith("base_model.") for key in tensors)
+    under_a_wrapper = all(key.startswith(_BASE) for key in tensors)
     return under_a_wrapper and any(file.name.startswith("adapter_model.") for file in files)
 
 
@@ -157,7 +172,8 @@ def _in_own_numbers(
     for name, info in wanted.items():
         whole = name.split(".")
         own = info.name.split(".")[-len(whole) :]
-        if own != whole and not any(alias.endswith(name) for alias in info.aliases):
+        is_alias = name.startswith(_SAVED_UNDER) or "base_layer" in whole
+        if own != whole and not is_alias:
             end = 1 + max(
                 n for n, pair in enumerate(zip(own, whole, strict=False)) if len({*pair}) > 1
             )
@@ -183,6 +199,11 @@ def _as_peft_loads(
         "load_state_dict": lambda state, **_: given.update(state),
         # PEFT would cut the tensors for a sharded model, and only reads the names otherwise.
         "named_parameters": lambda: ((name, None) for name, _ in model.named_parameters()),
+        # It does not see through torch.compile.
+        "state_dict": lambda **options: _state_of(model, **options),
+        "named_modules": lambda *args, **kwargs: (
+            (without_engines(name), layer) for name, layer in model.named_modules(*args, **kwargs)
+        ),
         "resize_modules_by_rank_pattern": _refuse_other_ranks,
     }
     if isinstance(model, peft.PeftModel):

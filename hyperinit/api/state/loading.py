@@ -16,10 +16,12 @@ from hyperinit.api.state.loose import LOOSE
 from hyperinit.api.state.stored import Stored
 from hyperinit.api.state.tree import Plain, Tree, hand_over, is_stateful, joined
 from hyperinit.checkpoint.loading.policies import Policy
+from hyperinit.checkpoint.loading.prefixes import aliases_of
 from hyperinit.checkpoint.loading.report import LoadReport
 from hyperinit.checkpoint.stored.tensors import StoredTensor
 from hyperinit.core.errors import CheckpointError, MismatchError, UsageError, listing, warn
-from hyperinit.core.names import renamed
+from hyperinit.core.filling.backend import TensorInfo
+from hyperinit.core.names import Rename, renamed
 from hyperinit.core.recipes.kinds import Values
 from hyperinit.plugins import choice
 from hyperinit.plugins.registry import registry
@@ -65,6 +67,13 @@ def _initialize(model: object, options: LoadOptions) -> None:
         materialize(model, **{name: getattr(options, name) for name in shared})
 
 
+def _spellings(info: TensorInfo, rename: Rename) -> list[str]:
+    """Aliases come first, since two wrappers around one layer may give their tensors one name."""
+    name = renamed(info.name, rename)
+    aliases = [*(info.aliases if name == info.name else ()), *aliases_of(info, name)]
+    return [*aliases, *(alias.removeprefix("module.") for alias in aliases), name]
+
+
 class _Loader:
     def __init__(self, tree: Tree, stored: Stored, options: LoadOptions) -> None:
         self.tree, self.stored, self.options = tree, stored, options
@@ -107,7 +116,7 @@ class _Loader:
         own: dict[str, None] = {}  # every spelling of the names of its own tensors
         saved = []
         for info in known.adapter().describe(model):
-            spellings = [renamed(info.name, self.options.rename), *info.aliases]
+            spellings = _spellings(info, self.options.rename)
             self.names.setdefault(id(info.tensor), []).extend(spellings)
             if id(info.tensor) not in earlier:
                 own.update(dict.fromkeys(spellings))

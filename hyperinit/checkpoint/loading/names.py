@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hyperinit.checkpoint.loading.conventions import BATCH_COUNTER, Conventions, convention
-from hyperinit.checkpoint.loading.prefixes import Bridge, Prefixes, bridge
+from hyperinit.checkpoint.loading.prefixes import Bridge, Prefixes, aliases_of, bridge
 from hyperinit.core.errors import MismatchError, listing, warn
 from hyperinit.core.filling.targets import Target
 
@@ -81,8 +81,7 @@ def _holders(
     holders = []
     for target in targets:
         for info, name in zip(target.infos, target.names, strict=True):
-            # An alias says nothing of a tensor's place in the whole model, and rename does.
-            aliases = info.aliases if aliased and name == info.name else ()
+            aliases = aliases_of(info, name) if aliased else []
             spellings = [*aliases, *_spellings(name, info.role, own, savers)]
             holders.append(_Holder(target, info.role, spellings))
     owners = {holder.spellings[0]: holder.target for holder in holders}

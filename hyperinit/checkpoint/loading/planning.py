@@ -38,7 +38,8 @@ class LoadPlan:
     initial: list[Target] = field(default_factory=list)  # A real one has its initial values.
     overlapping: set[Target] = field(default_factory=set)  # stored in another shape
     zeroed: set[Target] = field(default_factory=set)  # initial, but counters without a recipe
-    missing: list[Target] = field(default_factory=list)  # or mismatched, and not loaded at all
+    # Not loaded at all, though a library's own loader would not do without it:
+    missing: list[Target] = field(default_factory=list)
     # What ``defer=True`` leaves to be checked when values are read:
     ties: dict[Target, dict[str, Recipe]] = field(default_factory=dict)
     checks: dict[Target, Callable[[], None]] = field(default_factory=dict)
@@ -126,7 +127,8 @@ class _Planner:
         self.report.loaded += target.own_names
 
     def _missing(self, target: Target) -> None:
-        self.plan.missing.append(target)
+        if target not in self.optional:
+            self.plan.missing.append(target)
         policy = self.policies.missing.of(target.own_names)
         if policy == "error" and target in self.optional:
             if target.has_values:

@@ -8,13 +8,10 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-_WRAPPERS = {
-    "module",
-    "_orig_mod",
-    "_checkpoint_wrapped_module",
-    "_fsdp_wrapped_module",
-    "base_layer",
-}
+from hyperinit.core.filling.backend import TensorInfo
+
+_ENGINES = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_WRAPPERS = {*_ENGINES, "module", "base_layer"}
 # Keys under which training code keeps the weights. These may meet a prefix on the model's side.
 _CONTAINER = re.compile(r"((model|state_dict|model_state_dict|module)\.){0,3}")
 
@@ -59,6 +56,31 @@ def bridge(names: Mapping[str, Hashable], keys: Collection[str]) -> Bridge:
     return result
 
 
+def without_engines(path: str) -> str:
+    """Each way of saving keeps other ones of these segments, so they say nothing of a tensor."""
+    return _without(_ENGINES, path)
+
+
+def aliases_of(info: TensorInfo, name: str) -> list[str]:
+    """A tensor's aliases under its ``name`` in the whole model, as far as they can follow it."""
+    aliases = list(map(without_engines, info.aliases))
+    if name == info.name:
+        return aliases
+    old, new, followed = info.name.split("."), name.split("."), []
+    for alias in aliases if len(old) == len(new) else ():
+        segments, left = alias.split("."), len(old)
+        for place in reversed(range(len(segments))):
+            if left and segments[place] == old[left - 1]:
+                segments[place] = new[left := left - 1]
+        if not left:
+            followed.append(".".join(segments))
+    return followed
+
+
+def _without(segments: Collection[str], name: str) -> str:
+    return ".".join(each for each in name.split(".") if each not in segments)
+
+
 def _may_pair_more(names: Mapping[str, Hashable], pairs: _Pairs, keys: Collection[str]) -> bool:
     """No prefix helps a tensor unless some key ends as one of its names does."""
     paired = {names[name] for name in pairs}
@@ -75,7 +97,7 @@ def _unwrapped(keys: Collection[str], wrappers: set[str]) -> dict[str, str]:
     """Each key, by its form without wrappers. Keys that would then be alike stay as they are."""
     if not wrappers:
         return {key: key for key in keys}
-    short = {key: ".".join(s for s in key.split(".") if s not in wrappers) for key in keys}
+    short = {key: _without(wrappers, key) for key in keys}
     uses = Counter(short.values())
     return {form if uses[form] == 1 else key: key for key, form in short.items()}
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from hyperinit.checkpoint.loading.fitting import Entry
 from hyperinit.checkpoint.loading.library import Library, folder_of
-from hyperinit.checkpoint.loading.prefixes import bridge
+from hyperinit.checkpoint.loading.prefixes import aliases_of, bridge
 from hyperinit.checkpoint.stored.tensors import StoredTensor, with_saver
 from hyperinit.core.errors import MismatchError
 from hyperinit.core.filling.backend import TensorInfo
@@ -107,7 +107,7 @@ def _named(targets: Sequence[Target]) -> list[tuple[str, Target, TensorInfo]]:
     """Two wrappers around one layer may give their tensors one name. Those go by their aliases."""
     uses = Counter(name for target in targets for name in set(target.names))
     return [
-        (info.aliases[0] if uses[name] > 1 and info.aliases else name, target, info)
+        ([*aliases_of(info, name), name][0] if uses[name] > 1 else name, target, info)
         for target in targets
         for info, name in zip(target.infos, target.names, strict=True)
     ]
@@ -137,8 +137,12 @@ def translate(
     most goes first, and none is applied that leaves fewer of the whole model's tensors matched.
     """
     names = {name: target for name, target, _ in _named(targets)}
-    unmoved = (each for each in targets if each.name == each.info.name)
-    aliases = {alias: each for each in unmoved for alias in each.info.aliases}
+    aliases = {
+        alias: target
+        for target in targets
+        for info, name in zip(target.infos, target.names, strict=True)
+        for alias in aliases_of(info, name)
+    }
 
     def matched(keys: Collection[str]) -> int:
         spellings = filter(None, (names, aliases))
