@@ -176,6 +176,23 @@ def test_its_own_sharding(folder):
         assert hyperinit.materialize(model).lm_head.weight.to_local().shape == (16, 32)
         assert_same(model, expected)
 
+        def classifier(**more):
+            build = AutoModelForSequenceClassification.from_pretrained
+            return hyperinit.materialize(deferred(lambda: build(folder, **more)), seed=0)
+
+        assert_same(classifier(**options), classifier())
+
+
+@since_version_5
+def test_unexpected_keys_are_reported_under_their_new_names(tmp_path):
+    saved(mixtral(num_local_experts=2, num_hidden_layers=2), tmp_path)
+
+    def report():
+        options = {"num_hidden_layers": 1, "output_loading_info": True}
+        return AutoModelForCausalLM.from_pretrained(tmp_path, **options)[1]
+
+    assert deferred(report) == report()
+
 
 def test_every_rank_gets_the_files_under_accelerates_settings(folder, monkeypatch):
     expected = AutoModelForCausalLM.from_pretrained(folder)

@@ -1,5 +1,6 @@
 """Adapters, against PEFT's own loader."""
 
+import copy
 import os
 import re
 import subprocess
@@ -9,7 +10,10 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -23,7 +27,7 @@ from tests.libraries.small_models import (
     saved,
     since_version_5,
 )
-from zoo.pretrained.compare import moved, one_of_several_ranks
+from zoo.pretrained.compare import RANKS, moved, one_of_several_ranks
 
 pytestmark = pytest.mark.backend("torch")
 
@@ -66,6 +70,110 @@ def test_a_trained_head_and_doras_magnitudes(base, tmp_path):
     assert torch.equal(model.score.original_module.weight, frozen)
     expected.score.original_module.weight.copy_(frozen)
     assert_same(model, expected)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(task_type="SEQ_CLS"),
+        peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2),
+    ],
+    ids=["LoRA", "prompt"],
+)
+def test_a_trained_head_takes_the_place_of_a_deferred_new_one(base, tmp_path, config):
+    def build():
+        model = AutoModelForSequenceClassification.from_pretrained(base)
+        return peft.get_peft_model(model, copy.deepcopy(config))
+
+    expected = trained(hyperinit.materialize(deferred(build), seed=0), tmp_path)
+    hyperinit.load(model := deferred(build), tmp_path, seed=0)
+    assert_same(model, expected)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_the_spare_copies_of_a_grown_vocabulary_draw_no_warning(base, tmp_path):
+    def build():
+        model = AutoModelForCausalLM.from_pretrained(base)
+        model.resize_token_embeddings(70, mean_resizing=False)
+        return peft.get_peft_model(model, peft.LoraConfig(modules_to_save=["embed_tokens"]))
+
+    expected = trained(build(), tmp_path)
+    model = deferred(build)
+    assert not hyperinit.load(model, tmp_path).unexpected
+    assert_same(model, expected)
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+def test_a_merged_head_is_not_tied_again(tmp_path):
+    saved(llama(tie_word_embeddings=True), tmp_path)
+    model = deferred(lambda: adapted(tmp_path, modules_to_save=["lm_head"]).merge_and_unload())
+    assert not model.config.tie_word_embeddings
+    assert deferred(lambda: adapted(tmp_path).merge_and_unload()).config.tie_word_embeddings
+
+
+def test_a_second_adapter_is_initialised_and_cast_like_the_first(base):
+    def build():
+        model = adapted(base).bfloat16()
+        config = peft.LoraConfig(init_lora_weights="nora")
+        model.add_adapter("second", config, autocast_adapter_dtype=False)
+        return model
+
+    layer = hyperinit.materialize(deferred(build), seed=0).model.model.layers[0].self_attn.q_proj
+    assert not layer.lora_B.second.weight.any()
+    torch.testing.assert_close(layer.lora_A.second.weight.norm(dim=0), torch.ones(32).bfloat16())
+
+
+@since_version_5
+def test_adapters_on_the_librarys_tensor_parallelism(base, tmp_path, monkeypatch):
+    def split():
+        config = transformers.distributed.DistributedConfig(tp_size=RANKS)
+        return AutoModelForCausalLM.from_pretrained(base, distributed_config=config)
+
+    def query(model):
+        return hyperinit.materialize(model, seed=0).model.model.layers[0].self_attn.q_proj
+
+    stored = trained(adapted(base, target_modules=["q_proj"]), tmp_path)
+    new = query(deferred(lambda: adapted(base, target_modules=["q_proj"])))
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"])
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    with one_of_several_ranks():
+        assert_same(query(deferred(lambda: peft.get_peft_model(split(), config))), new)
+        loaded = deferred(lambda: peft.PeftModel.from_pretrained(split(), tmp_path))
+        assert_same(query(loaded), query(stored))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
+@pytest.mark.parametrize("first", [0, 1], ids=["whole", "stage"])
+def test_resuming_with_wrapped_layers(base, tmp_path, first):
+    def build():
+        return adapted(base, modules_to_save=["lm_head"])
+
+    def trainable(model):
+        return [each for each in model.parameters() if each.requires_grad]
+
+    def wrapped():
+        model = deferred(build)
+        inner = model.get_base_model().model
+        layers = [checkpoint_wrapper(layer) for layer in inner.layers[first:]]
+        inner.layers = torch.nn.ModuleList(torch.compile(each, backend="eager") for each in layers)
+        return model
+
+    expected = trained(build(), tmp_path)
+    optimizer = torch.optim.SGD(trainable(expected), momentum=0.9)
+    for each in trainable(expected):
+        optimizer.state[each]["momentum_buffer"] = each.detach()
+    moments = get_optimizer_state_dict(expected, optimizer)
+    rename = {f"model.layers.{n}": f"model.layers.{n + first}" for n in range(4)}
+    options = {"rename": rename, "unexpected": "ignore"} if first else {}
+
+    hyperinit.load(adapter := wrapped(), tmp_path, **options)
+    optimizer = torch.optim.SGD(trainable(model := wrapped()), momentum=0.9)
+    hyperinit.load([model, optimizer], {"0": expected.state_dict(), "1": moments}, **options)
+    weights = trainable(expected)[4 * first :]
+    for ours, other, theirs in zip(trainable(model), trainable(adapter), weights, strict=True):
+        assert torch.equal(ours, theirs)
+        assert torch.equal(other, theirs)
+        assert torch.equal(optimizer.state[ours]["momentum_buffer"], theirs)
 
 
 def test_a_base_that_is_only_random_is_an_error(base, tmp_path):

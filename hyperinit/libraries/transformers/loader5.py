@@ -41,6 +41,7 @@ def wrappers() -> list[tuple[Any, str, Wrapper]]:
         (base, "get_init_context", _noting_construction),
         (base, "init_weights", _not_while_constructing),
         (base, "_load_pretrained_model", _as_recipes),
+        (modeling_utils, "_load_parameter_into_model", _keeping_shards),
         *([(base, _DISTRIBUTED, _refusing)] if hasattr(base, _DISTRIBUTED) else []),
     ]
 
@@ -64,6 +65,16 @@ def _not_while_constructing(original: Callable[..., Any]) -> Callable[..., Any]:
     In a block it does not see that device. It would initialise now, and skip the later step.
     """
     return lambda model: None if _CONSTRUCTING.get() else original(model)
+
+
+def _keeping_shards(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The library makes new shards by hand for what the files lack. They would have no recipe."""
+
+    def put(model: Any, name: str, tensor: torch.Tensor) -> None:
+        if not (defers() and is_dtensor(tensor)):
+            original(model, name, tensor)
+
+    return put
 
 
 def _refusing(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -126,8 +137,7 @@ def _load(model: Any, stored: Mapping[str, StoredTensor], config: Any) -> Any:
 
     used = {key for source in found.values() for key in source.patterns}
     findings = rules5.findings(state.keys() - tensors.keys(), tensors.keys() - state.keys())
-    for key in stored.keys() - used:
-        rules5.note_unused(model, key, findings)
+    rules5.note_unused(model, stored.keys() - used, rules, findings)
     tensors = {name: tensor for name, tensor in tensors.items() if name in state}
     for name, tensor in list(tensors.items()):
         if name.endswith("_extra_state"):

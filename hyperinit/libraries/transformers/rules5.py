@@ -29,8 +29,7 @@ def sources(
     """By the first name that each gives. ``rules`` default to the library's for the model."""
     if rules is None:
         rules = conversion_mapping.get_model_conversion_mapping(as_built(model))
-    renamings = [rule for rule in rules if isinstance(rule, core.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, core.WeightConverter)]
+    renamings, converters = _by_kind(rules)
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     within = model.base_model_prefix, dict.fromkeys(wanted, True)
     found: dict[str, Source] = {}
@@ -43,6 +42,11 @@ def sources(
             if not source.patterns or (source.converter and pattern):
                 source.patterns[key] = pattern
     return found
+
+
+def _by_kind(rules: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    renamings = [rule for rule in rules if isinstance(rule, core.WeightRenaming)]
+    return renamings, [rule for rule in rules if isinstance(rule, core.WeightConverter)]
 
 
 def _in_the_librarys_order(keys: Collection[str]) -> list[str]:
@@ -118,12 +122,14 @@ def findings(missing: Collection[str] = (), unexpected: Collection[str] = ()) ->
     return LoadStateDictInfo(**empty | given | {"error_msgs": [], "conversion_errors": {}})
 
 
-def note_unused(model: Any, key: str, found: Any) -> None:
-    """A key of another of the library's own pipeline stages is not unexpected."""
-    if hasattr(core, "_add_unmatched_checkpoint_key"):
-        core._add_unmatched_checkpoint_key(key, model, found)
-    else:
-        found.unexpected_keys.add(key)
+def note_unused(model: Any, keys: Collection[str], rules: Sequence[Any], found: Any) -> None:
+    """Under their new names. Those of the library's other pipeline stages are not unexpected."""
+    kinds = _by_kind(rules)
+    for name in {core.rename_source_key(key, *kinds)[0] for key in keys}:
+        if hasattr(core, "_add_unmatched_checkpoint_key"):
+            core._add_unmatched_checkpoint_key(name, model, found)
+        else:
+            found.unexpected_keys.add(name)
 
 
 def complaints(
