@@ -272,18 +272,6 @@ def save(block: Block, original: Function, /, state: Any, *args: Any, **kwargs: 
     return original(real(state), *args, **kwargs)
 
 
-@handles(*internals.RESHARDING, suspended=False)
-def reshard(
-    block: Block, original: Function, /, dist_tensor: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if internals.init_function(dist_tensor) and not internals.has_memory(dist_tensor):
-        raise RecipeError(
-            f"Tensor {dist_tensor.name!r} is deferred, so Paddle cannot reshard it. Give "
-            "shard_tensor the layout that it should have, or reshard it after materialize."
-        )
-    return original(dist_tensor, *args, **kwargs)
-
-
 @handles(*((stream, name) for name in stream.__all__))
 def collective(block: Block, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """It needs real tensors, such as those from `paddle.empty` that it is to fill."""

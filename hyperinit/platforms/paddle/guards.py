@@ -8,6 +8,7 @@ and go when those get their values.
 from __future__ import annotations
 
 import copy
+import math
 import sys
 import threading
 import weakref
@@ -19,7 +20,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import paddle
 
-from hyperinit.platforms.paddle import arrays, internals, records
+from hyperinit.platforms.paddle import arrays, internals, operands, records
 from hyperinit.platforms.paddle.records import BLOCKS, FILL_FIRST, Record
 from hyperinit.plugins import RecipeError, Unknown, cast
 
@@ -33,6 +34,10 @@ def _record(tensor: Any) -> Record:
     record = records.record_of(tensor)
     assert record
     return record
+
+
+def _waits(tensor: Any) -> bool:
+    return records.record_of(tensor) is not None and not internals.has_memory(tensor)
 
 
 def deep_copy(tensor: Any, memo: dict[int, Any]) -> Any:
@@ -54,14 +59,13 @@ def deep_copy(tensor: Any, memo: dict[int, Any]) -> Any:
 
 def cast_in_place(tensor: Any, device: Any, dtype: Any, blocking: bool) -> Any:
     """What `Layer.to` does to each tensor."""
-    record = records.record_of(tensor)
-    if BLOCKS.current or record is None or internals.has_memory(tensor):
+    if BLOCKS.current or not _waits(tensor):
         layers_own = getattr(paddle.nn.Layer, internals.CAST_METHOD)
         return layers_own(None, tensor, device, dtype, blocking)
     if device is not None:
         _refuse_move(tensor)
     if dtype is not None:
-        records.attach(tensor, cast(record.recipe, arrays.numpy_dtype(dtype)))
+        records.attach(tensor, cast(_record(tensor).recipe, arrays.numpy_dtype(dtype)))
     return tensor
 
 
@@ -80,6 +84,10 @@ def _detach(tensor: Any) -> Any:
     record, alias = _record(tensor), paddle.Tensor.detach(tensor)
     records.attach(alias, record.storage, record.view)
     return guard_tensor(alias)
+
+
+def _count(tensor: Any, name: str | None = None) -> Any:
+    return paddle.to_tensor(math.prod(tensor.shape), "int64")
 
 
 class _NoAddress(Fraction):
@@ -128,7 +136,7 @@ def _lacks_memory(tensor: Any) -> bool:
 def _refuse_forward(layer: Any, inputs: object) -> None:
     own = {**internals.own_parameters(layer), **internals.own_buffers(layer)}
     for name, tensor in () if BLOCKS.current else own.items():
-        if tensor is not None and records.record_of(tensor) and not internals.has_memory(tensor):
+        if tensor is not None and _waits(tensor):
             raise RecipeError(
                 f"A {type(layer).__name__} cannot run, as its {name!r} is deferred. {FILL_FIRST}"
             )
@@ -140,6 +148,7 @@ _TENSOR_GUARDS: dict[str, Callable[..., Any]] = {
     "astype": _cast,
     internals.TO_METHOD: _to,
     "detach": _detach,
+    "numel": _count,
     "data_ptr": address_of,
     "contiguous": _refuse_read,  # `DataParallel` asks for it, to broadcast the weights.
     "numpy": _refuse_read,
@@ -156,7 +165,7 @@ def _guarded(name: str, bound: _Bound, *args: Any, **kwargs: Any) -> Any:
     tensor = bound.tensor()
     if tensor is None:  # It was a temporary, as in ``weight.detach().cast(...)``.
         tensor = records.deferred(bound.record.storage, bound.record.view)
-    if BLOCKS.current or internals.has_memory(tensor) or not records.record_of(tensor):
+    if BLOCKS.current or not _waits(tensor):
         return getattr(type(tensor), name)(tensor, *args, **kwargs)
     return _TENSOR_GUARDS[name](tensor, *args, **kwargs)
 
@@ -202,7 +211,28 @@ def _copy(tensor: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
     return internals.call(_PLAIN["copy_"], tensor, source, *args, **kwargs)
 
 
+def _reshard(tensor: Any, *args: Any) -> Any:
+    if _waits(tensor) or (BLOCKS.current and operands.use(tensor)):
+        raise RecipeError(
+            f"Tensor {tensor.name!r} is deferred, so Paddle cannot reshard it. Give "
+            "shard_tensor the layout that it should have, or reshard it after materialize."
+        )
+    return _PLAIN[internals.RESHARDING[1]](tensor, *args)
+
+
+def _shard_parameter(stage: Any, parameter: Any) -> None:
+    if not _waits(parameter):
+        _PLAIN[internals.STAGE_3[1]](stage, parameter)
+        return
+    record = _record(parameter)
+    with records.outside_blocks():
+        internals.shard_for_stage_3(stage, parameter)
+        records.attach(parameter, record.storage, record.view)
+
+
 _CLASS_GUARDS = [
+    (*internals.RESHARDING, _reshard),
+    (*internals.STAGE_3, _shard_parameter),
     (paddle.Tensor, "data", property(_get_data, _set_data)),
     (paddle.Tensor, "copy_", _copy),
     (internals.PUBLIC_PARAMETER, internals.FROM_TENSOR, _init_by_tensor),
@@ -211,7 +241,7 @@ _PLAIN = {name: vars(owner)[name] for owner, name, _ in _CLASS_GUARDS if name in
 
 
 class ClassGuards:
-    """For ``data``, and for real tensors that meet a deferred one, no guard fits on the object.
+    """For ``data``, sharding, and real tensors that meet a deferred one, no object takes a guard.
 
     These stand on Paddle's classes, for as long as a deferred tensor or a block holds this.
     """

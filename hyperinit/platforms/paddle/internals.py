@@ -15,6 +15,7 @@ from typing import Any
 
 import paddle
 from paddle.base import core, framework
+from paddle.distributed.auto_parallel import api as auto_parallel
 from paddle.distributed.auto_parallel.static import dist_input_spec
 from paddle.distributed.fleet.base import topology
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
@@ -305,8 +306,10 @@ def lacks_fused_weight(layer: Any) -> bool:
 
 # Where a recurrent layer copies its weights into that one.
 FUSING = (paddle._legacy_C_ops, "coalesce_tensor")
-# The names of `reshard`, which crashes the process on a tensor without memory.
-RESHARDING = [(paddle.distributed, "reshard"), (paddle.distributed.auto_parallel.api, "reshard")]
+# What `dist.reshard` runs. It crashes the process on a tensor without memory.
+RESHARDING = (core, "reshard")
+# Where `shard_optimizer` reshards each parameter in place, for stage 3.
+STAGE_3 = (paddle.distributed.ShardingStage3, "_shard_parameter")
 # Where a state dict passes on its way to code that skips a tensor without memory, or crashes.
 SAVING = [
     (paddle.framework.io, "_safe_save"),
@@ -333,6 +336,21 @@ def placements_of(tensor: Any) -> list[Any]:
     """Paddle does not take back the objects that it gives for a dimension that is split twice."""
     shard = paddle.distributed.Shard
     return [shard(**shard_options(p)) if p.is_shard() else p for p in tensor.placements]
+
+
+def shard_for_stage_3(stage: Any, parameter: Any) -> None:
+    """Give a parameter without memory the layout that `STAGE_3` gives a real one."""
+    mesh = parameter.process_mesh if parameter.is_dist() else stage._mesh
+
+    def place(placements: list[Any]) -> None:
+        blank = without_memory(parameter.shape, parameter.dtype)
+        replace_data(parameter, paddle.Tensor(blank, process_mesh=mesh, placements=placements))
+
+    if mesh is not None:
+        if not parameter.is_dist():
+            place([paddle.distributed.Replicate()] * len(mesh.shape))
+        placements = auto_parallel.get_placement_with_sharding(parameter, stage._sharding_axis)
+        place(placements[: len(mesh.shape)])  # `shard_layer` gives too many.
 
 
 def innermost_optimizer(optimizer: Any) -> Any:

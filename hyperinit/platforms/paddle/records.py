@@ -75,7 +75,7 @@ def record_of(tensor: Any) -> Record | None:
     shown, dtype = record.view or record.whole, as_dtype(tensor.dtype)
     if dtype != shown.dtype:
         attach(tensor, cast(record.recipe, dtype))
-    elif not internals.is_same_data(tensor, record.data):
+    elif shown.shape != (0,) and not internals.is_same_data(tensor, record.data):  # That raises.
         attach(tensor, record.storage, record.view)
         warn(
             f"The data of the deferred tensor {tensor.name!r} was assigned to outside a block, "

@@ -113,6 +113,24 @@ def shard_layer_then_copy_and_cast():
 
 
 @check
+def stage_3_shards_deferred_weights_as_it_does_real_ones():
+    def stage_3(model):
+        dist.shard_layer(model[1], line())  # The other layers are not distributed yet.
+        optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
+        dist.shard_optimizer(optimizer, dist.ShardingStage3("tp", line()))
+        return model
+
+    with mock.patch.dict(os.environ):  # It sets a variable that changes later operators.
+        real = stage_3(built(network))
+        models = [built(lambda: stage_3(network())), stage_3(deferred(network))]
+    hyperinit.materialize(models[1], seed=0)
+    for model in models:
+        for ours, theirs in zip(model.parameters(), real.parameters(), strict=True):
+            assert ours.placements == theirs.placements == [dist.Shard(0)]
+            assert ours._local_value().tolist() == theirs._local_value().tolist()
+
+
+@check
 def lazy_guard_then_shard_layer():
     with paddle.LazyGuard():
         model = split_by_rows(network())

@@ -261,6 +261,12 @@ def test_paddles_classes_are_its_own_again_once_nothing_is_deferred(monkeypatch)
     assert paddle.Tensor.data is internals.DATA
 
 
+def test_a_deferred_models_parameters_can_be_counted():
+    layer = deferred(lambda: nn.Linear(1 << 20, 1 << 20))
+    layer.weight = by_rows(layer.weight)
+    assert sum(each.numel() for each in layer.parameters()).item() == (1 << 40) + (1 << 20)
+
+
 def test_a_distributed_checkpoint_does_not_leave_deferred_tensors_out(tmp_path):
     with pytest.raises(HyperinitError, match="is deferred"):
         dist.save_state_dict(deferred(linear).state_dict(), str(tmp_path))

@@ -48,9 +48,12 @@ def test_a_dimension_that_would_crash_paddle_is_refused_in_a_block():
         deferred(lambda: by_rows(nn.Linear(4, 4), dist.Shard(-1)))
 
 
-def test_resharding_would_crash_paddle_and_is_refused_in_a_block():
+def test_resharding_would_crash_paddle_and_is_refused():
+    layer = by_rows(deferred(lambda: nn.Linear(4, 4)))
     with pytest.raises(HyperinitError, match="cannot reshard"):
-        deferred(lambda: dist.reshard(by_rows(nn.Linear(4, 4)).weight, pair(), [dist.Shard(1)]))
+        dist.reshard(layer.weight, pair(), [dist.Shard(1)])
+    with pytest.raises(HyperinitError, match="cannot reshard"):
+        deferred(lambda: dist.reshard(layer.weight, pair(), [dist.Shard(1)]))
 
 
 def test_a_shard_made_after_the_block_is_guarded_too():

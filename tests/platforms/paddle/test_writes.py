@@ -287,6 +287,17 @@ def test_a_forward_pass_in_the_block_is_recorded():
     np.testing.assert_array_equal(values(model[1]._mean), values(plain[1]._mean))
 
 
+def test_an_empty_vector_can_be_deferred():
+    def build():
+        model = holding(head=nn.Linear(4, 0), rnn=nn.LSTM(6, 3))
+        model.eval()  # The recurrent operator then returns an empty state for its dropout.
+        model.width = model.rnn(t(1, 2, 6))[0].shape[2]
+        return model
+
+    model = built(build)
+    assert (model.width, model.head.bias.shape) == (3, [0])
+
+
 def test_memory_that_was_never_written_becomes_zeros():
     with pytest.warns(HyperinitWarning, match="never wrote all of 'weight'"):
         model = built(lambda: holding(weight=nn.Parameter(paddle.empty([2, 2]))))
