@@ -56,6 +56,10 @@ class Deflated(CheckpointPath):
     def size(self) -> int:
         return self._size
 
+    @property
+    def _version(self) -> object:
+        return self._archive._version
+
     def _child(self, relative: str) -> CheckpointPath:
         return self._archive._child(relative)
 

@@ -14,7 +14,7 @@ from hyperinit.checkpoint.formats.deflated import Deflated
 from hyperinit.checkpoint.formats.pickles import PickleReader
 from hyperinit.checkpoint.formats.torch_tensors import Saved, big_endian
 from hyperinit.checkpoint.io.damage import damaged
-from hyperinit.checkpoint.io.paths import CheckpointPath, cut_off, stream
+from hyperinit.checkpoint.io.paths import CheckpointPath, cut_off, holding_ends, stream
 from hyperinit.core.errors import CheckpointError
 from hyperinit.core.filling.threads import reads_in_flight
 from hyperinit.core.filling.workers import Workers
@@ -22,6 +22,7 @@ from hyperinit.core.filling.workers import Workers
 _FIRST_ENTRY = re.compile(rb"PK\x03\x04.{26}[^/]*/(data|version|byteorder|\.format|\.data)", re.S)
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
+_FEW_MEMBERS = 3  # as for one tensor, whose headers all lie at the archive's start
 _MAX_CHECKED_PICKLE_BYTES = 64 << 20  # A longer one holds arrays, which are read when needed.
 _MAX_PICKLE_RATIO = 32  # of a compressed pickle over 1 MiB, since its cost follows its real size
 
@@ -38,6 +39,11 @@ def is_archive(file: CheckpointPath) -> bool:
 
 def read_archive(file: CheckpointPath, span: range) -> Saved:
     """The archive in a range of a file."""
+    with holding_ends(file, span):
+        return _read_archive(file, span)
+
+
+def _read_archive(file: CheckpointPath, span: range) -> Saved:
     listed = _listed(file, span)
     if len(pickles := _pickles_among(listed)) != 1:
         raise damaged(file, f"its archive has {len(pickles)} files named data.pkl, and not one")
@@ -122,7 +128,7 @@ def _read_pickle(record: Record) -> Any:
 
 
 def read_each(file: CheckpointPath, offsets: Sequence[int], size: int) -> list[bytes]:
-    if file._local:
+    if file._local or len(offsets) <= _FEW_MEMBERS:
         return [file.read(offset, size) for offset in offsets]
     with Workers(reads_in_flight()) as pool:
         return list(pool.map(lambda offset: file.read(offset, size), offsets))

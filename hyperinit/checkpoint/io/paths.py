@@ -10,6 +10,7 @@ import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, BinaryIO
 
@@ -18,6 +19,8 @@ from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError
 HEAD_BYTES = 4096
 
 _NO_NAME = re.compile(r"|\.\.|[A-Za-z]:.*|.*\0.*", re.DOTALL)  # C: would start a path on Windows.
+
+_held: ContextVar[tuple[tuple[CheckpointPath, int, bytes], ...]] = ContextVar("held", default=())
 
 
 class DamageError(CheckpointError):
@@ -72,8 +75,15 @@ class CheckpointPath(ABC):
         self._require(offset, size)
         buffer = bytearray(size)
         if size:
-            self._read_into(offset, memoryview(buffer))
+            self._header_into(offset, memoryview(buffer))
         return bytes(buffer)
+
+    def _header_into(self, offset: int, buffer: memoryview) -> None:
+        for file, start, data in _held.get():
+            if file is self and start <= offset <= start + len(data) - len(buffer):
+                buffer[:] = data[offset - start : offset - start + len(buffer)]
+                return
+        self._read_into(offset, buffer)
 
     @cached_property
     def head(self) -> bytes:
@@ -239,6 +249,17 @@ def changed(path: CheckpointPath) -> CheckpointError:
     )
 
 
+@contextmanager
+def holding_ends(file: CheckpointPath, span: range) -> Iterator[None]:
+    """Fetch both ends of a range once, for a parser on this thread that reads many bits of them."""
+    ends = [span] if len(span) <= 2 * HEAD_BYTES else [span[:HEAD_BYTES], span[-HEAD_BYTES:]]
+    token = _held.set(tuple((file, end.start, file.read(end.start, len(end))) for end in ends))
+    try:
+        yield
+    finally:
+        _held.reset(token)
+
+
 def stream(file: CheckpointPath, start: int = 0, size: int | None = None) -> BinaryIO:
     """A range of a file, by default all of it, as a buffered file object for parsers."""
     size = file.size - start if size is None else size
@@ -266,6 +287,6 @@ class _Stream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = max(0, min(len(buffer), self._size - self._position))
         if count:
-            self._file._read_into(self._start + self._position, memoryview(buffer)[:count])
+            self._file._header_into(self._start + self._position, memoryview(buffer)[:count])
         self._position += count
         return count

@@ -13,6 +13,7 @@ import pytest
 from hyperinit import HyperinitWarning, open_checkpoint
 from hyperinit.api.opening import open_contents
 from hyperinit.checkpoint.io.mapping import Mapper
+from hyperinit.checkpoint.io.paths import LocalPath
 from hyperinit.checkpoint.stored.contents import weights_of
 from hyperinit.checkpoint.stored.tensors import chunking_of, dtype_name, recipe_of, saver_of
 from hyperinit.core.errors import CheckpointError, UsageError
@@ -306,6 +307,20 @@ def test_a_chunk_can_be_mapped(torch, tmp_path):
     dcp.save({"weight": weight}, checkpoint_id=tmp_path, no_dist=True)
     rows = Mapper().map(recipe_of(open_checkpoint(tmp_path)["weight"][4:6]), np.dtype("float32"))
     assert_same(rows, weight[4:6].numpy())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_chunk_s_header_takes_two_reads(torch, tmp_path, monkeypatch):
+    import torch.distributed.checkpoint as dcp
+
+    weights = {"small": torch.randn(6, 3), "large": torch.randn(300, 300)}
+    dcp.save(weights, checkpoint_id=tmp_path, no_dist=True)
+    stored, reads, read_into = open_checkpoint(tmp_path), [], LocalPath._read_into
+    monkeypatch.setattr(LocalPath, "_local", None)
+    monkeypatch.setattr(LocalPath, "_read_into", lambda *each: reads.append(read_into(*each)))
+    prepare_all(map(recipe_of, stored.values()))
+    assert len(reads) == 3
+    assert_holds(stored, {name: each.numpy() for name, each in weights.items()})
 
 
 def test_bad_distributed_checkpoints(torch, saved_by_ranks, tmp_path):
