@@ -12,6 +12,7 @@ import re
 from decimal import Decimal
 
 from hyperinit.api.summary.text import counted, printable, size_text
+from hyperinit.checkpoint.finding.listing import NUMBERED
 from hyperinit.checkpoint.formats import writing
 from hyperinit.checkpoint.io.locating import locate
 from hyperinit.checkpoint.stored.tensors import recipe_of
@@ -92,10 +93,16 @@ def run(arguments: argparse.Namespace) -> Report:
     contents, dtype, limit = selection.contents, arguments.dtype, arguments.max_shard_size
     if contents.is_difference:
         warn('The source is a difference, which the result does not say. Load it with mode="add".')
-    if contents.format == "safetensors-ranks" and arguments.like is None:
+    if contents.format == "safetensors-ranks":
+        if arguments.like is None:
+            warn(
+                "The source does not record how many ranks saved it. If the last ranks' files are "
+                "missing, its tensors come out too short. --like checks them against a model."
+            )
+    elif (shard := NUMBERED.fullmatch(contents.where.name)) and int(shard["count"]) > 1:
         warn(
-            "The source does not record how many ranks saved it. If the last ranks' files are "
-            "missing, its tensors come out too short. --like checks them against a model."
+            f"The source is one shard of {int(shard['count'])}, and the others are not read. For "
+            "the whole model, give their folder or index."
         )
     stored = dequantize(selection.tensors, dtype) if arguments.dequantize else selection.tensors
     saved = None
@@ -150,8 +157,9 @@ def run(arguments: argparse.Namespace) -> Report:
         "left_out": selection.left_out,
     }
     count, size = counted(len(tensors), "tensor"), size_text(result.nbytes)
+    kind = "" if destination.is_file else "the folder "  # It may be named like a file: out.pt.
     lines = [
-        f"Wrote {count} ({size}) to {destination.path}"
+        f"Wrote {count} ({size}) to {kind}{destination.path}"
         + (f", in {len(result.shards)} shards." if len(result.shards) > 1 else ".")
     ]
     if companions:

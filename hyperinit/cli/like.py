@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 from hyperinit.checkpoint.formats import writing
 from hyperinit.checkpoint.io.paths import CheckpointPath
+from hyperinit.checkpoint.stored.scales import dequantized
 from hyperinit.checkpoint.stored.tensors import StoredTensor
 from hyperinit.cli.reading import common_saver
 from hyperinit.cli.result import Result
-from hyperinit.core.errors import BackendError, UsageError
+from hyperinit.core.errors import BackendError, MismatchError, UsageError
 
 if TYPE_CHECKING:
     from hyperinit.libraries.transformers.saving import Saved
@@ -30,7 +31,12 @@ def arranged(model: CheckpointPath, tensors: Mapping[str, StoredTensor]) -> Save
         from hyperinit.libraries.transformers.saving import as_saved
     except ImportError as error:
         raise BackendError(f"--like needs `pip install torch transformers`: {error}.") from error
-    return as_saved(model, tensors)
+    try:
+        return as_saved(model, tensors)
+    except MismatchError as error:
+        if dequantized(tensors).keys() == tensors.keys():
+            raise
+        raise UsageError("The source is quantised, so --like needs --dequantize.") from error
 
 
 def as_pretrained(saved: Saved, tensors: writing.Tensors, limit: int | None) -> Result:

@@ -254,3 +254,11 @@ def test_what_cannot_be_dequantised_is_refused(cli, save):
     status, _, err = cli("convert", "a", "out", "--dequantize")
     assert (status, os.listdir()) == (1, ["a"])
     assert "'fc.qweight' is quantised" in err
+
+
+def test_one_shard_does_not_pass_for_the_model(cli, save):
+    for number in (1, 2):
+        last = save(f"source/model-0000{number}-of-00002.safetensors", {f"w{number}": np.eye(2)})
+    assert "one shard of 2" in cli("convert", last, "part").err
+    whole = cli("convert", "source", "whole.pt")
+    assert (whole.err, "2 tensors (64 B) to the folder" in whole.out) == ("", True)

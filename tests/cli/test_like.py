@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -70,6 +71,8 @@ def test_refusals(cli, run, save):
     onto_the_model = cli("convert", run / "dcp", run / "base", "--like", run / "base", "--force")
     assert "would disturb" in onto_the_model.err
     assert os.listdir() == ["other"]
+    save("fp8", {"fc.weight": np.eye(2, dtype=ml_dtypes.float8_e4m3fn), "fc.weight_scale": 2.0})
+    assert "needs --dequantize" in cli("convert", "fp8", "out", "--like", run / "base").err
 
 
 def test_what_it_needs(cli, save, monkeypatch):
@@ -77,5 +80,6 @@ def test_what_it_needs(cli, save, monkeypatch):
     save("a", {"w": np.eye(2)})
     save("b", {"w": np.eye(2)}, format="paddle")
     assert "pip install torch transformers" in cli("convert", "a", "out", "--like", ".").err
-    assert "takes the folder" in cli("convert", "a", "out", "--like", "Qwen/Qwen3").err
+    assert "takes the folder" in cli("convert", "a", "out", "--like", "Qwen3").err
+    assert "write hf://Qwen/Qwen3." in cli("convert", "a", "out", "--like", "Qwen/Qwen3").err
     assert "paddle's layout" in cli("convert", "b", "out", "--like", ".").err

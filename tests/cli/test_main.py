@@ -34,6 +34,7 @@ def test_help_has_examples_that_parse(cli, command):
         ("", 2, "examples:"),
         ("merge", 2, "invalid choice"),
         ("inspect absent", 1, "absent does not exist"),
+        ("inspect Qwen/Qwen3-0.6B", 1, "write hf://Qwen/Qwen3-0.6B."),
         ("inspect . --json", 1, "There is no checkpoint"),
         ("inspect ''", 1, "is not a path"),
         ("inspect x --split wq", 2, "expected '*.wo.weight=1'"),

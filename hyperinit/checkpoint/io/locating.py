@@ -6,7 +6,7 @@ import os
 import re
 
 from hyperinit.checkpoint.io.paths import CheckpointPath, LocalPath
-from hyperinit.core.errors import UsageError, UsageTypeError
+from hyperinit.core.errors import CheckpointNotFoundError, UsageError, UsageTypeError
 
 
 def locate(path: object) -> CheckpointPath:
@@ -25,6 +25,13 @@ def locate(path: object) -> CheckpointPath:
         from hyperinit.checkpoint.io.hub import hub_path
 
         return hub_path(text)
+    if (repository := re.fullmatch(r"(\w[\w.-]*)/[\w.-]+", text)) and not os.path.lexists(
+        repository[1]
+    ):
+        raise CheckpointNotFoundError(
+            f"{LocalPath(text)} does not exist. If you mean a model on the Hugging Face hub, "
+            f"write hf://{text}."
+        )
     if not re.match(r"[A-Za-z][\w+.-]+(://|::.*://)", text):
         return LocalPath(os.path.expanduser(text))
     from hyperinit.checkpoint.io.remote import explained, public, remote_path
