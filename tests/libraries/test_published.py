@@ -1,5 +1,7 @@
 """Published models whose files are not their state, against transformers' own loader."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -33,6 +35,7 @@ def test_by_load_and_in_a_block(name):
         allow_timm()
     kind, inputs = getattr(transformers, MODELS[name][0]), MODELS[name][1]
     expected, findings = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    expected = copy.deepcopy(expected)  # Mapped weights may be unaligned, which changes rounding.
 
     loaded = deferred(lambda: kind(kind.config_class.from_pretrained(name))).eval()
     policies = {"missing": {f"*.{UNSAVED}": "init"}, "unexpected": "ignore"}
