@@ -39,7 +39,9 @@ def _is_persistent(member: Member) -> bool:
 
 def describe(model: Any) -> Iterator[TensorInfo]:
     settle_open_block(HOST)
-    for member in contents(model)[1]:
+    members = contents(model)[1]
+    paths = {(id(member.tensor), member.name) for member in members}
+    for member in members:
         name, tensor = member.name, member.tensor
         is_parameter = isinstance(tensor, Parameter)
         if ONLY_INITIALISERS.get() and tensor.is_meta and not tensor.has_init:
@@ -48,6 +50,9 @@ def describe(model: Any) -> Iterator[TensorInfo]:
         spec, rank, recipe, is_local = layouts.part_of(tensor)
         if local is tensor and not ONLY_INITIALISERS.get():
             hsdp.warn_if_uncounted(tensor)
+        # Its names to `save_checkpoint` and `state_dict`. A tie's other path would hide this one.
+        saved_as = [tensor.name] if is_parameter else []
+        saved_as.append(member.place.raw_prefix + member.leaf)
         yield TensorInfo(
             name=name,
             tensor=tensor,
@@ -59,7 +64,7 @@ def describe(model: Any) -> Iterator[TensorInfo]:
             local=is_local,
             device=None if recipe and local is tensor else tensor.device,
             role=None if member.layer is None else role_of(member.layer, member.leaf),
-            aliases=(tensor.name,) if is_parameter and tensor.name != name else (),
+            aliases=[each for each in saved_as if (id(tensor), each) not in paths],
             origin=record.origin if (record := record_of(local)) else None,
             holder=member.layer,
             _is_saved_alone=recipe is None and local is tensor and hsdp.block_count(tensor) > 1,

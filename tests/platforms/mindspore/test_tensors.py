@@ -95,6 +95,21 @@ def test_a_checkpoint_of_mindspores_own_loads_by_parameter_name(tmp_path):
     assert_same(weights(model), weights(saved))
 
 
+def test_a_state_dict_loads_with_its_ties_and_its_wrappers_names():
+    def build(tied=True):
+        model = holding(table=nn.Embedding(4, 4), norm=nn.BatchNorm1d(4), head=nn.Dense(4, 4))
+        if tied:
+            model.head.weight = model.table.embedding_table
+        return model
+
+    for make in (build, lambda: mindspore.amp.auto_mixed_precision(build(), "O2")):
+        saved, model = hyperinit.materialize(deferred(make), seed=1), deferred(make)
+        hyperinit.load(model, saved.state_dict(), unexpected="error")
+        assert_same(weights(model), weights(saved))
+    with pytest.raises(hyperinit.HyperinitError, match="differ"):
+        hyperinit.load(deferred(build), build(tied=False).state_dict())
+
+
 def test_pytorchs_names_and_shapes_are_translated_by_the_layers_type():
     model = deferred(network)
     del model.rnn, model.named
