@@ -125,9 +125,9 @@ def test_a_second_adapter_is_initialised_and_cast_like_the_first(base):
 
 @since_version_5
 def test_adapters_on_the_librarys_tensor_parallelism(base, tmp_path, monkeypatch):
-    def split():
+    def split(dtype=None):
         config = transformers.distributed.DistributedConfig(tp_size=RANKS)
-        return AutoModelForCausalLM.from_pretrained(base, distributed_config=config)
+        return AutoModelForCausalLM.from_pretrained(base, dtype=dtype, distributed_config=config)
 
     def query(model):
         return hyperinit.materialize(model, seed=0).model.model.layers[0].self_attn.q_proj
@@ -140,6 +140,8 @@ def test_adapters_on_the_librarys_tensor_parallelism(base, tmp_path, monkeypatch
         assert_same(query(deferred(lambda: peft.get_peft_model(split(), config))), new)
         loaded = deferred(lambda: peft.PeftModel.from_pretrained(split(), tmp_path))
         assert_same(query(loaded), query(stored))
+        upcast = query(deferred(lambda: peft.get_peft_model(split(torch.bfloat16), config)))
+        assert upcast.lora_B.default.weight.to_local().dtype == torch.float32
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from hyperinit.platforms.torch import internals, storages
+from hyperinit.platforms.torch import internals, records, storages
 from hyperinit.platforms.torch.arrays import CPU, with_index
 from hyperinit.platforms.torch.calls import Call, swapped
 from hyperinit.platforms.torch.innermost import BLOCKS
@@ -58,7 +58,20 @@ class Recorder(internals.DispatchMode):
             return NotImplemented
         ours = {id(wholes[id(tensor)]): tensor for tensor in call.written}
         result = self._on_plain(call.map(lambda tensor: wholes[id(tensor)]))
+        source = call.tensors[0]
+        if call.op.name in ("_to_copy", "clone") and internals.is_dtensor(source):
+            return self._sharded_like(source, result)
         return swapped(result, lambda tensor: ours.get(id(tensor), tensor))
+
+    def _sharded_like(self, source: Any, whole: torch.Tensor) -> torch.Tensor:
+        """A cast or a copy keeps the layout, since it may take its source's place in a layer."""
+        storage = self.recording.pending(whole)
+        if storage is None:
+            return whole
+        storage.kept = True
+        sharded: torch.Tensor = torch.empty_like(source, dtype=whole.dtype)
+        records.link(sharded, whole)
+        return sharded
 
     def _on_plain(self, call: Call) -> Any:
         if call.op.name == "set_" and len(call.tensors) == 2:
