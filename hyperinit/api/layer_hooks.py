@@ -216,7 +216,7 @@ class HookedLayers:
             return lambda: value
         _, source = state.made.get(id(value), (None, None))
         alike = isinstance(source, StoredTensor) and source.dtype == recipe.dtype
-        if alike and same_values(recipe, recipe_of(source), []):
+        if alike and same_values(recipe, recipe_of(source)):
             return source
         if recipe.random:
             recipe = Unknown(recipe.shape, recipe.dtype, _NO_VALUES)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 from hyperinit.api.model_loading import LoadOptions, prepare_load
-from hyperinit.api.sharing import sharing
+from hyperinit.api.reading import reader_for
 from hyperinit.api.state.loading import is_state, load_state
 from hyperinit.checkpoint.loading.planning import Policies
 from hyperinit.checkpoint.loading.policies import Policy, one_of
@@ -94,8 +94,8 @@ def load(
         progress=progress,
     )
     _refuse_contradictions(options, share)
-    with turn(model), rare_full_collections(), sharing(model, share) as shared:
-        options = replace(options, shared=shared)
+    with turn(model), rare_full_collections(), reader_for(model, share) as reader:
+        options = replace(options, reader=reader)
         if is_state(model):
             return load_state(model, checkpoint, options)
         return prepare_load(choice.owner_of(model, "model"), model, checkpoint, options)()

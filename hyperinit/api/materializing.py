@@ -7,7 +7,7 @@ import time
 from typing import TypeVar
 
 from hyperinit.api.narrowing import warn_of_narrowing
-from hyperinit.api.sharing import sharing
+from hyperinit.api.reading import reader_for
 from hyperinit.api.waiting_hooks import run_waiting
 from hyperinit.core.errors import listing, warn
 from hyperinit.core.filling.derived import warn_of_stale
@@ -60,7 +60,7 @@ def materialize(
     """
     known = choice.owner_of(model, "model")
     backend = known.adapter()
-    with turn(model), rare_full_collections(), sharing(model, share) as shared:
+    with turn(model), rare_full_collections(), reader_for(model, share) as reader:
         seed = None if seed is None else as_int(seed, "seed")
         place, started = choice.real_device(device, known), time.perf_counter()
         targets = find_targets(backend, model, device=place, dtype=dtype, plan=plan, rename=rename)
@@ -77,7 +77,7 @@ def materialize(
                 label = "Loading" if any(job.recipe.external for job in jobs) else "Initialising"
                 jobs = following_jobs(backend, targets) + jobs
                 _log.debug("Planned in %.3f s.", time.perf_counter() - started)
-                run(backend, jobs, keys, label=label, progress=progress, shared=shared)
+                run(backend, jobs, keys, label=label, progress=progress, reader=reader)
         elif whole := [target.info.name for target in targets if target.needs_cutting]:
             warn(
                 f"Nothing in the model is deferred, so the plan was not applied to {listing(whole)}"

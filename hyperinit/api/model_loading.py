@@ -31,7 +31,7 @@ from hyperinit.core.filling import derived
 from hyperinit.core.filling.garbage import pausing_collection
 from hyperinit.core.filling.jobs import seeded
 from hyperinit.core.filling.keys import warn_of_repeated_keys
-from hyperinit.core.filling.running import Sharing, run
+from hyperinit.core.filling.running import Reader, run
 from hyperinit.core.filling.targets import Target, find_targets, warn_if_renumbered
 from hyperinit.core.layout.plans import ShardPlan
 from hyperinit.core.names import Rename
@@ -54,7 +54,7 @@ class LoadOptions:
     add: bool = False
     defer: bool = False
     mmap: bool = False
-    shared: Sharing | None = None
+    reader: Reader | None = None
     seed: int | None = None
     progress: bool | None = None
 
@@ -173,7 +173,7 @@ class _Load:
                 label="Loading",
                 progress=options.progress,
                 mapped=mapped,
-                shared=options.shared,
+                reader=options.reader,
             )
         jobs.copy_opaque(backend, plan)
         if self.hooked:

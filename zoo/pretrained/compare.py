@@ -102,6 +102,8 @@ def _contents(case: Saved, model: Model) -> dict[str, Tensor]:
     found["(training)"] = read(torch.tensor(model.training), "mode")
     if case.output:
         with torch.no_grad():
+            for weight in model.parameters():  # Mapped ones may be unaligned, and round otherwise.
+                weight.data = weight.data.clone()
             found["(output)"] = read(case.output(model.eval()), "output")
     return found
 

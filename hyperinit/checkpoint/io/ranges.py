@@ -203,6 +203,8 @@ def widest_gap(shape: Shape, strides: Shape) -> int:
 class Lazy(InFile):
     """A recipe whose own header is read at first use, so that a rank skips the others' chunks."""
 
+    has_header = True
+
     def __init__(
         self, file: CheckpointPath, shape: Shape, dtype: DType, find: Callable[[], Recipe]
     ) -> None:

@@ -95,14 +95,14 @@ def sample_of(shape: Shape) -> Spans:
     return [[range(row, row + 1) for row in rows], *([span] for span in start)]
 
 
-def same_values(first: Recipe, second: Recipe, reads: list[int]) -> bool:
+def same_values(first: Recipe, second: Recipe, context: Context | None = None) -> bool:
     """Compare bit for bit, a slab at a time. Of two dtypes, the narrower one counts."""
     if first.shape != second.shape:
         return False
     if same_bytes(first, second):
         return True
     dtype: DType = min(first.dtype, second.dtype, key=lambda each: each.itemsize)
-    context = Context(reads=reads)
+    context = context or Context()
     return all(
         first.compute(context, box, dtype).tobytes()
         == second.compute(context, box, dtype).tobytes()

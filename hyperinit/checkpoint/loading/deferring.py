@@ -86,14 +86,14 @@ class _Tie(_Checked):
 
     def prepare(self) -> None:
         spans = sample_of(self.shape)
-        self._compare([cut(copy, spans) for copy in self._copies.values()], [])
+        self._compare([cut(copy, spans) for copy in self._copies.values()], None)
 
     def fill(self, box: Box, out: Array, context: Context) -> None:
-        self._compare([copy.window(box) for copy in self._copies.values()], context.reads)
+        self._compare([copy.window(box) for copy in self._copies.values()], context)
         super().fill(box, out, context)
 
-    def _compare(self, parts: Sequence[Recipe], reads: list[int]) -> None:
+    def _compare(self, parts: Sequence[Recipe], context: Context | None) -> None:
         (first_key, first), *others = zip(self._copies, parts, strict=True)
         for key, other in others:
-            if not same_values(first, other, reads):
+            if not same_values(first, other, context):
                 raise MismatchError(untied(first_key, key))

@@ -113,7 +113,8 @@ class Fitter:
             parts = [sample_of(first.shape), target.spans]
         for key, other in others:
             if other.shape != first.shape or not all(
-                same_values(cut(first, spans), cut(other, spans), self.reads) for spans in parts
+                same_values(cut(first, spans), cut(other, spans), Context(reads=self.reads))
+                for spans in parts
             ):
                 raise Misfit(untied(first_key, key))
 
@@ -176,7 +177,11 @@ class Fitter:
         known = self._known_dims.get(parts)
         first, last = recipe_of(parts.tensors[0]), recipe_of(parts.tensors[-1])
         # Slices are no copies, even if the model is as small as one of them.
-        if fits == [None] and known is not None and not same_values(first, last, self.reads):
+        if (
+            fits == [None]
+            and known is not None
+            and not same_values(first, last, Context(reads=self.reads))
+        ):
             fits = []
         if not fits and (parts not in self._known_dims or known not in possible):
             raise Misfit(

@@ -61,8 +61,23 @@ def match_names(
     copies, found = max(attempts, key=lambda each: (len(each[0]), not each[1].rivals))
     if found.rivals:
         raise _ambiguity([found.prefixes, *found.rivals])
+    if prefer_aliases and has_aliases:
+        _warn_if_crossed(*(each for each, _ in attempts))
     _warn_if_undone(found.prefixes, copies)
     return Matches(copies, _unexpected(keys, copies, own), found.prefixes)
+
+
+def _warn_if_crossed(by_alias: dict[Target, list[Copy]], by_path: dict[Target, list[Copy]]) -> None:
+    """One tensor's alias may be another's path, and then a file does not tell which it means."""
+    if len(by_alias) != len(by_path):
+        return
+    owners = {copy.key: target for target, copies in by_path.items() for copy in copies}
+    keys = [c.key for t, each in by_alias.items() for c in each if owners.get(c.key, t) is not t]
+    if keys:
+        warn(
+            f"{listing(keys)} are the names of some tensors and the paths of others. They are "
+            "taken for names, as the framework's loader does. If they are paths, pass rename={}."
+        )
 
 
 def _warn_if_undone(prefixes: Prefixes, matched: Collection[Target]) -> None:

@@ -14,6 +14,8 @@ from hyperinit.core.filling.backend import Backend
 from hyperinit.core.filling.loop import Job, fill, install
 from hyperinit.core.filling.overflow import warn_of_overflow
 from hyperinit.core.filling.progress import progress_bar
+from hyperinit.core.filling.threads import reads_in_flight
+from hyperinit.core.filling.workers import Workers
 from hyperinit.core.random.stream import Key
 from hyperinit.core.recipes.base import Recipe
 from hyperinit.core.recipes.external import prepare_all
@@ -21,7 +23,7 @@ from hyperinit.core.recipes.external import prepare_all
 _log = logging.getLogger(__name__)
 
 
-class Sharing(NamedTuple):
+class Reader(NamedTuple):
     """``fill`` takes the loop's place where files are read, and is told whether any is remote."""
 
     fill: Callable[[Backend, Sequence[Job], Mapping[int, Key], Callable[[int], None], bool], int]
@@ -36,12 +38,13 @@ def run(
     label: str,
     progress: bool | None,
     mapped: Callable[[Recipe, DType], Array | None] | None = None,
-    shared: Sharing | None = None,
+    reader: Reader | None = None,
 ) -> int:
     """Fill every shard, or take it from ``mapped``. Return the bytes read from files."""
     started = time.perf_counter()
-    is_alone = not (shared and shared.has_other_ranks)
-    externals = prepare_all((job.recipe for job in jobs), announce=is_alone)
+    is_alone = not (reader and reader.has_other_ranks)
+    with Workers(reads_in_flight()) as pool:
+        externals = prepare_all((job.recipe for job in jobs), announce=is_alone, pool=pool)
     try:
         for job in (job for job in jobs if not job.in_place and job.target.device == "cpu"):
             if mapped and (pages := mapped(job.recipe, job.dtype)) is not None:
@@ -49,9 +52,9 @@ def run(
         rest = [job for job in jobs if not job.done]
         total = sum(job.nbytes for job in rest)
         with progress_bar(label, total, progress, backend.rank()) as advance:
-            if shared and externals:
+            if reader and externals:
                 remote = any(external.remote for external in externals)
-                read = shared.fill(backend, rest, keys, advance, remote)
+                read = reader.fill(backend, rest, keys, advance, remote)
             else:
                 read = fill(backend, rest, keys, advance)
     except BaseException as error:

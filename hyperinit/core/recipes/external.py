@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from concurrent.futures import Executor
 from typing import Protocol
 
 from hyperinit.core.layout import boxes
@@ -20,6 +21,7 @@ class External(Recipe):
     """A tensor, or a part of one, that is read from outside the model."""
 
     external = True
+    has_header = False  # of its own, which `prepare` reads
 
     @property
     def source(self) -> str:
@@ -48,10 +50,13 @@ def externals_in(recipe: Recipe) -> list[External]:
     return [step for step in steps if isinstance(step, External) and 0 not in step.shape]
 
 
-def prepare_all(recipes: Iterable[Recipe], *, announce: bool = True) -> list[External]:
+def prepare_all(
+    recipes: Iterable[Recipe], *, announce: bool = True, pool: Executor | None = None
+) -> list[External]:
     """Make ready, and return, all that filling the recipes will read.
 
     Without ``announce``, other ranks may do the reading, so no store is told to expect it.
+    With a ``pool``, a server is asked for several headers at once.
     """
     found: dict[External, None] = {}
     for root in recipes:
@@ -67,6 +72,12 @@ def prepare_all(recipes: Iterable[Recipe], *, announce: bool = True) -> list[Ext
                         recipe.expect(box)
     for store in dict.fromkeys(filter(None, (external.store for external in found))):
         store._require_unchanged()
+    asked = []
     for external in found:
-        external.prepare()
+        if pool and external.has_header and external.remote:
+            asked.append(pool.submit(external.prepare))
+        else:
+            external.prepare()
+    for answer in asked:
+        answer.result()
     return list(found)

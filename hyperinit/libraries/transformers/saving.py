@@ -85,7 +85,7 @@ def _problems(
             tensor, shape = copies[name], target.spec.shape
             if tensor.shape != shape:
                 yield f"{name!r} has shape {shape} in the model, and {tensor.shape} here."
-            elif not same_values(recipe_of(copies[names[0]]), recipe_of(tensor), []):
+            elif not same_values(recipe_of(copies[names[0]]), recipe_of(tensor)):
                 yield f"The model ties {names[0]!r} and {name!r}, which have different values."
     if lacking:
         yield f"It lacks {listing(lacking)}."

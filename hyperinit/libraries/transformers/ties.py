@@ -34,7 +34,7 @@ def contradicted(model: Any, tensors: Mapping[str, StoredTensor]) -> dict[str, s
         if isinstance(first, HeldPart) or isinstance(second, HeldPart):
             return False
         rows = sample_of(first.shape)
-        return first is not second and not same_values(cut(first, rows), cut(second, rows), [])
+        return first is not second and not same_values(cut(first, rows), cut(second, rows))
 
     return {
         name: source

@@ -4,14 +4,16 @@ import argparse
 import json
 import pickle
 import shutil
+import threading
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from hyperinit import HyperinitWarning, open_checkpoint
+from hyperinit import HyperinitWarning, load, open_checkpoint
 from hyperinit.api.opening import open_contents
+from hyperinit.checkpoint.formats import torch_distributed
 from hyperinit.checkpoint.io.mapping import Mapper
 from hyperinit.checkpoint.io.paths import LocalPath
 from hyperinit.checkpoint.stored.contents import weights_of
@@ -321,6 +323,24 @@ def test_a_chunk_s_header_takes_two_reads(torch, tmp_path, monkeypatch):
     prepare_all(map(recipe_of, stored.values()))
     assert len(reads) == 3
     assert_holds(stored, {name: each.numpy() for name, each in weights.items()})
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_server_is_asked_for_several_chunks_headers_at_once(torch, tmp_path, monkeypatch):
+    import torch.distributed.checkpoint as dcp
+
+    saved, both = torch.nn.Linear(3, 2), threading.Barrier(2)
+    dcp.save(saved.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    read = torch_distributed._read_chunk
+
+    def together(*arguments):
+        both.wait(20)
+        return read(*arguments)
+
+    monkeypatch.setattr(torch_distributed, "_read_chunk", together)
+    monkeypatch.setattr(LocalPath, "_local", None)
+    load(model := torch.nn.Linear(3, 2), tmp_path)
+    assert torch.equal(model.weight, saved.weight)
 
 
 def test_bad_distributed_checkpoints(torch, saved_by_ranks, tmp_path):

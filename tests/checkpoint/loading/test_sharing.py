@@ -28,7 +28,7 @@ from hyperinit import (
 from hyperinit.checkpoint.io.paths import LocalPath
 from hyperinit.checkpoint.loading.sharing import scheduling, streaming, stripes
 from hyperinit.plugins import Backend, Replay
-from tests.checkpoint.loading.toys import assert_holds, is_untouched, model_for, numbers
+from tests.checkpoint.loading.toys import assert_holds, drawn, is_untouched, model_for, numbers
 from tests.toy import Model, ToyBackend
 
 pytestmark = pytest.mark.usefixtures("_toy")
@@ -155,6 +155,24 @@ def test_any_arrangement_with_tiny_stripes_and_windows(on_ranks, tmp_path, monke
         assert_holds(model, {name: plain[name] for name in stored})
 
     assert on_ranks(run, 3) == [None] * 3
+
+
+def test_a_deferred_ties_copies_are_compared_from_shared_bytes(on_ranks, tmp_path, monkeypatch):
+    table, file = numbers(512, 1024), tmp_path / "tied.safetensors"
+    save_file({"a": table, "b": table}, file)
+    reads, read_into = [], LocalPath._read_into
+
+    def counted(path, offset, buffer):
+        reads.append(buffer.nbytes)
+        read_into(path, offset, buffer)
+
+    def run(rank):
+        load(model := Model(dict.fromkeys("ab", drawn(512, 1024))), file, defer=True)
+        assert_holds(materialize(model, share=True), {"a": table})
+
+    monkeypatch.setattr(LocalPath, "_read_into", counted)
+    assert on_ranks(run) == [None] * 4
+    assert sum(reads) < 1.2 * file.stat().st_size
 
 
 def test_what_is_computed_whole_shares_its_input(on_ranks, file, monkeypatch):

@@ -110,6 +110,19 @@ def test_a_state_dict_loads_with_its_ties_and_its_wrappers_names():
         hyperinit.load(deferred(build), build(tied=False).state_dict())
 
 
+def test_names_that_are_each_others_paths_draw_a_warning():
+    def build():
+        model = holding(a=nn.Dense(2, 2, has_bias=False), b=nn.Dense(2, 2, has_bias=False))
+        model.a.weight.name, model.b.weight.name = "b.weight", "a.weight"
+        return model
+
+    saved = build()
+    with pytest.warns(hyperinit.HyperinitWarning, match="paths of others"):
+        hyperinit.load(deferred(build), saved.state_dict())
+    hyperinit.load(model := deferred(build), saved.state_dict(), rename={})
+    assert_same(weights(model), weights(saved))
+
+
 def test_pytorchs_names_and_shapes_are_translated_by_the_layers_type():
     model = deferred(network)
     del model.rnn, model.named

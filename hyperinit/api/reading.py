@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from hyperinit.core.filling.running import Sharing
+from hyperinit.core.filling.running import Reader
 from hyperinit.plugins import choice
 from hyperinit.plugins.registry import registry
 
@@ -22,10 +22,10 @@ def _fill(group: Group | None, *arguments: Any) -> int:
 
 
 @contextmanager
-def sharing(model: object, share: bool) -> Iterator[Sharing]:
+def reader_for(model: object, share: bool) -> Iterator[Reader]:
     """With ``share``, all ranks enter together, and a failure on one is raised on all."""
     if not share:
-        yield Sharing(partial(_fill, None))
+        yield Reader(partial(_fill, None))
         return
     from hyperinit.checkpoint.loading.sharing.group import together
 
@@ -33,4 +33,4 @@ def sharing(model: object, share: bool) -> Iterator[Sharing]:
     owner = choice.find_owner(model)
     candidates = [owner] if owner else [k for k in registry().backends.values() if k.imported]
     with together(known.adapter() for known in candidates) as group:
-        yield Sharing(partial(_fill, group), has_other_ranks=group is not None)
+        yield Reader(partial(_fill, group), has_other_ranks=group is not None)
