@@ -1,5 +1,7 @@
 """Leaf names, aliases, ties and other frameworks' conventions, on the toy backend."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -98,7 +100,9 @@ def test_aliases_are_a_second_scheme_of_names():
 @pytest.mark.parametrize(("saved_by", "a"), [("toy", B), ("torch", A), (None, A)])
 def test_swapped_aliases_count_where_the_models_own_framework_saved(saved_by, a):
     model = Model({"a": drawn(3, aliases=["b"]), "b": drawn(3, aliases=["a"])})
-    load(model, {"a": A, "b": B}, saved_by=saved_by)
+    doubt = pytest.warns(HyperinitWarning, match="paths of others")
+    with doubt if saved_by == "toy" else nullcontext():
+        load(model, {"a": A, "b": B}, saved_by=saved_by)
     assert_holds(model, {"a": a})
 
 
