@@ -17,9 +17,9 @@ from hyperinit.cli import reading
 from hyperinit.cli.comparison import Comparison, compare
 from hyperinit.cli.output import Report, in_natural_order
 from hyperinit.core.errors import warn
+from hyperinit.core.filling.preparing import prepare_all
 from hyperinit.core.filling.progress import progress_bar
 from hyperinit.core.recipes.base import Recipe
-from hyperinit.core.recipes.external import prepare_all
 
 PURPOSE = "compare two checkpoints"
 EXAMPLES = """\

@@ -13,8 +13,8 @@ from hyperinit.checkpoint.formats import writing
 from hyperinit.checkpoint.stored.config import config_in
 from hyperinit.checkpoint.stored.contents import Contents
 from hyperinit.core.errors import CheckpointError, UsageError
+from hyperinit.core.filling.preparing import prepare_all
 from hyperinit.core.filling.progress import progress_bar
-from hyperinit.core.recipes.external import prepare_all
 
 _SHARD_BYTES = 5 * 10**9
 _PEFT, _DIFFUSERS = "adapter_model", "diffusion_pytorch_model"

@@ -11,7 +11,7 @@ from hyperinit.api.opening import open_contents
 from hyperinit.checkpoint.io.hub import hub_folder
 from hyperinit.checkpoint.stored.tensors import recipe_of
 from hyperinit.core.errors import CheckpointNotFoundError, UsageError
-from hyperinit.core.recipes.external import prepare_all
+from hyperinit.core.filling.preparing import prepare_all
 from tests.checkpoint.checks import assert_holds, assert_refused, assert_same
 from tests.checkpoint.server import COMMIT
 

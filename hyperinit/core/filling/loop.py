@@ -195,9 +195,8 @@ def fill_slab(job: Job, memory: Array | DeviceBuffer, slab: Slab, context: Conte
 def _parts_of(job: Job) -> Iterator[Slab]:
     """Open mosaics and plain windows, so that each part is filled in the way that suits it."""
     everything = boxes.whole(job.recipe.shape)
-    stack = [
-        Slab(job.recipe, everything, everything)
-    ]  # A loop of joins nests as deep as it is long.
+    # Without recursion, since a loop of joins nests as deep as it is long.
+    stack = [Slab(job.recipe, everything, everything)]
     while stack:
         recipe, box, place = slab = stack.pop()
         if not all(box):

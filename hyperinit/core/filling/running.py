@@ -13,12 +13,10 @@ from hyperinit.core.errors import CheckpointError, CheckpointNotFoundError, list
 from hyperinit.core.filling.backend import Backend
 from hyperinit.core.filling.loop import Job, fill, install
 from hyperinit.core.filling.overflow import warn_of_overflow
+from hyperinit.core.filling.preparing import prepare_all
 from hyperinit.core.filling.progress import progress_bar
-from hyperinit.core.filling.threads import reads_in_flight
-from hyperinit.core.filling.workers import Workers
 from hyperinit.core.random.stream import Key
 from hyperinit.core.recipes.base import Recipe
-from hyperinit.core.recipes.external import prepare_all
 
 _log = logging.getLogger(__name__)
 
@@ -43,8 +41,7 @@ def run(
     """Fill every shard, or take it from ``mapped``. Return the bytes read from files."""
     started = time.perf_counter()
     is_alone = not (reader and reader.has_other_ranks)
-    with Workers(reads_in_flight()) as pool:
-        externals = prepare_all((job.recipe for job in jobs), announce=is_alone, pool=pool)
+    externals = prepare_all((job.recipe for job in jobs), announce=is_alone)
     try:
         for job in (job for job in jobs if not job.in_place and job.target.device == "cpu"):
             if mapped and (pages := mapped(job.recipe, job.dtype)) is not None:

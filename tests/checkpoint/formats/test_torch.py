@@ -19,7 +19,7 @@ from hyperinit.checkpoint.io.paths import LocalPath
 from hyperinit.checkpoint.stored.contents import weights_of
 from hyperinit.checkpoint.stored.tensors import chunking_of, dtype_name, recipe_of, saver_of
 from hyperinit.core.errors import CheckpointError, UsageError
-from hyperinit.core.recipes.external import prepare_all
+from hyperinit.core.filling.preparing import prepare_all
 from tests.checkpoint.checks import (
     assert_holds,
     assert_notices_bad_file,

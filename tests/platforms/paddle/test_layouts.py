@@ -54,6 +54,8 @@ def test_resharding_would_crash_paddle_and_is_refused():
         dist.reshard(layer.weight, pair(), [dist.Shard(1)])
     with pytest.raises(HyperinitError, match="cannot reshard"):
         deferred(lambda: dist.reshard(layer.weight, pair(), [dist.Shard(1)]))
+    with pytest.raises(HyperinitError, match="cannot reshard"):
+        deferred(lambda: dist.reshard(by_rows(nn.Linear(4, 4)).weight, pair(), [dist.Shard(1)]))
 
 
 def test_a_shard_made_after_the_block_is_guarded_too():
