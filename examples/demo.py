@@ -86,4 +86,6 @@ def run_rank(rank, store):
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run_rank, (Path(folder, "store").as_uri(),), RANKS)
+        store = Path(folder, "store").as_uri()
+        # A spawned rank finalises Python at its end, and there gloo's threads can abort it.
+        torch.multiprocessing.start_processes(run_rank, (store,), RANKS, start_method="forkserver")

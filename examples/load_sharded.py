@@ -76,7 +76,9 @@ def main():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with tempfile.TemporaryDirectory() as meeting:
         store = Path(meeting, "store").as_uri()
-        torch.multiprocessing.spawn(run_rank, (store, folder, expected), nprocs=RANKS)
+        arguments = (store, folder, expected)
+        # A spawned rank finalises Python at its end, and there gloo's threads can abort it.
+        torch.multiprocessing.start_processes(run_rank, arguments, RANKS, start_method="forkserver")
 
 
 if __name__ == "__main__":

@@ -82,5 +82,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         name = sys.argv[1] if sys.argv[1:] else published_or_saved_now(Path(folder, "model"))
         print(f"{name} with LoRA, on {RANKS} processes")
-        store = Path(folder, "store").as_uri()
-        torch.multiprocessing.spawn(run_rank, (name, store, plain_loss(name)), RANKS)
+        arguments = (name, Path(folder, "store").as_uri(), plain_loss(name))
+        # A spawned rank finalises Python at its end, and there gloo's threads can abort it.
+        torch.multiprocessing.start_processes(run_rank, arguments, RANKS, start_method="forkserver")

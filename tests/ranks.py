@@ -1,7 +1,9 @@
 """Runs a script as several real ranks on the loopback interface."""
 
+import atexit
 import json
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -38,7 +40,7 @@ def run_ranks(script, world_size, *args, env_of=lambda rank: {}, timeout=600):
         processes = []
         for rank, log in enumerate(logs):
             process = subprocess.Popen(
-                [sys.executable, str(script), *map(str, args)],
+                [sys.executable, __file__, str(script), *map(str, args)],
                 env={**shared, "RANK": str(rank), **env_of(rank)},
                 cwd=folder,
                 stdout=stack.enter_context(log.open("w")),
@@ -78,3 +80,27 @@ def results(outputs, name):
         assert "error" not in outcome, f"rank {rank}:\n{outcome['error']}"
         found.append(outcome["result"])
     return found
+
+
+def _be_a_rank(script):
+    """A rank of PyTorch that has succeeded ends without finalising the interpreter.
+
+    gloo's threads outlive `destroy_process_group` while a mesh refers to the group. If one gets to
+    free its last collective's tensors only during finalisation, the process aborts.
+    """
+    succeeded = False
+
+    @atexit.register  # The first to be registered runs last.
+    def leave():
+        if succeeded and "torch" in sys.modules:
+            sys.stdout.flush()
+            os._exit(0)
+
+    sys.path[0] = str(Path(script).parent)
+    runpy.run_path(script, run_name="__main__")
+    succeeded = True
+
+
+if __name__ == "__main__":
+    del sys.argv[0]
+    _be_a_rank(sys.argv[0])
