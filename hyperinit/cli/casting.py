@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
@@ -44,9 +44,12 @@ def _has_non_finite(values: Array) -> bool:
     return bool((values.view(unsigned) & infinity).max() == infinity)
 
 
-def cast_floats(sources: Mapping[str, Recipe], dtype: DType) -> dict[str, Recipe]:
+def cast_floats(
+    sources: Mapping[str, Recipe], dtype: DType, in_float32: Collection[str]
+) -> dict[str, Recipe]:
     """Cast floating tensors, except float8 and the scales of quantised weights."""
-    floats = {n: s for n, s in sources.items() if is_floating(s.dtype) and s.dtype != dtype}
+    goals = {name: FLOAT32 if name in in_float32 else dtype for name in sources}
+    floats = {n: s for n, s in sources.items() if is_floating(s.dtype) and s.dtype != goals[n]}
     quantised = any(map(_may_be_quantised, sources.values()))
     kept = {
         name: source
@@ -58,7 +61,7 @@ def cast_floats(sources: Mapping[str, Recipe], dtype: DType) -> dict[str, Recipe
             f"Not cast to {dtype.name}, as they look like quantised weights or their scales: "
             f"{listing(kept, 4)}."
         )
-    return {**sources, **{name: _Converted(s, dtype) for name, s in floats.items()}, **kept}
+    return {**sources, **{n: _Converted(s, goals[n]) for n, s in floats.items()}, **kept}
 
 
 def dequantize(

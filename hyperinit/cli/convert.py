@@ -112,14 +112,14 @@ def run(arguments: argparse.Namespace) -> Report:
         tensors = {name: recipe_of(stored[name]) for name in in_natural_order(stored)}
     else:
         beside, stem = locate(arguments.like), writing.STEM
-        saved = like.arranged(beside, stored)
+        saved = like.arranged(beside, stored, dtype)
         tensors = {name: recipe_of(tensor) for name, tensor in saved.tensors.items()}
         # The config may be that of a model in another dtype, or of a quantised one.
         found = commonest_float(tensors.values()) if dtype is None else dtype
         changes = ConfigChanges(found, dequantized=True)
     writing.refuse_unwritable(tensors)
     if dtype is not None:
-        tensors = cast_floats(tensors, dtype)
+        tensors = cast_floats(tensors, dtype, saved.in_float32 if saved else ())
 
     companions = companions_in(beside, changes)
     sources = [contents.where, contents.folder, *contents.files, beside, *companions]

@@ -13,6 +13,7 @@ from hyperinit.checkpoint.stored.scales import dequantized
 from hyperinit.checkpoint.stored.tensors import StoredTensor
 from hyperinit.cli.reading import common_saver
 from hyperinit.cli.result import Result
+from hyperinit.core.dtypes import DType
 from hyperinit.core.errors import BackendError, MismatchError, UsageError
 
 if TYPE_CHECKING:
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
 METADATA = {"format": "pt"}
 
 
-def arranged(model: CheckpointPath, tensors: Mapping[str, StoredTensor]) -> Saved:
+def arranged(
+    model: CheckpointPath, tensors: Mapping[str, StoredTensor], dtype: DType | None
+) -> Saved:
     """The tensors under the names, and in the layout, of the model's files."""
     if not model.is_folder():
         raise UsageError(f"--like takes the folder of a model's config.json, and {model} is none.")
@@ -32,7 +35,7 @@ def arranged(model: CheckpointPath, tensors: Mapping[str, StoredTensor]) -> Save
     except ImportError as error:
         raise BackendError(f"--like needs `pip install torch transformers`: {error}.") from error
     try:
-        return as_saved(model, tensors)
+        return as_saved(model, tensors, dtype)
     except MismatchError as error:
         if dequantized(tensors).keys() == tensors.keys():
             raise

@@ -64,6 +64,24 @@ def test_with_a_cast_and_the_models_tokenizer(cli, run):
 
 
 @pytest.mark.backend("torch")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_cast_spares_the_routers_as_from_pretrained_does(cli, dtype):
+    from safetensors.torch import load_file
+    from transformers import Ernie4_5_MoeConfig, Ernie4_5_MoeForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "moe_intermediate_size": 8}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = Ernie4_5_MoeConfig(
+        **sizes, **heads, vocab_size=16, num_hidden_layers=2, moe_num_experts=6
+    )
+    Ernie4_5_MoeForCausalLM(config).save_pretrained("wide")
+    Ernie4_5_MoeForCausalLM.from_pretrained("wide", dtype=dtype).save_pretrained("narrow")
+    assert cli("convert", "wide", "out", "--like", "wide", "--dtype", dtype).status == 0
+    assert files_in("out") == files_in("narrow")
+    assert {each.itemsize for each in load_file("out/model.safetensors").values()} == {2, 4}
+
+
+@pytest.mark.backend("torch")
 def test_refusals(cli, run, save):
     save("other", {"fc.weight": np.eye(2)})
     assert "does not fit" in cli("convert", "other", "out", "--like", run / "base").err

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from transformers import modeling_utils
 
 from hyperinit.api.library_rules import library_rules
@@ -14,6 +15,7 @@ from hyperinit.checkpoint.io.paths import CheckpointPath
 from hyperinit.checkpoint.loading.combining import same_values
 from hyperinit.checkpoint.loading.prefixes import bridge
 from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of
+from hyperinit.core.dtypes import DType
 from hyperinit.core.errors import MismatchError, listing
 from hyperinit.core.filling.targets import Target, find_targets
 from hyperinit.libraries.transformers.configuration import described_model
@@ -26,9 +28,12 @@ class Saved(NamedTuple):
     parameters: int
     max_shard_size: str
     storages: dict[str, tuple[int, int]]  # by name: which storage, and how many elements it has
+    in_float32: set[str]  # what ``from_pretrained`` would not narrow to the dtype that was given
 
 
-def as_saved(folder: CheckpointPath, tensors: Mapping[str, StoredTensor]) -> Saved:
+def as_saved(
+    folder: CheckpointPath, tensors: Mapping[str, StoredTensor], dtype: DType | None
+) -> Saved:
     """For the model that a folder describes. The tensors have its names, or those of its files."""
     model, known = described_model(folder), registry().backends["torch"]
 
@@ -56,16 +61,26 @@ def as_saved(folder: CheckpointPath, tensors: Mapping[str, StoredTensor]) -> Sav
             kept[name] = tensor
     ordered = {name: kept[name] for name in model.state_dict() if name in kept}
     size = inspect.signature(model.save_pretrained).parameters["max_shard_size"].default
-    files = Transformers().to_files(model, ordered)
-    return Saved(files, model.num_parameters(), size, _storages(model, ordered))
+    library = Transformers()
+    wide = set(() if dtype is None else library._kept_in_float32(model, list(ordered), dtype))
+    views = _meta_state_as_saved(model, ordered, wide)
+    in_float32 = {name for name, view in views.items() if view.dtype == torch.float32}
+    files = library.to_files(model, ordered)
+    return Saved(files, model.num_parameters(), size, _storages(views), in_float32)
 
 
-def _storages(model: Any, names: Collection[str]) -> dict[str, tuple[int, int]]:
-    """Experts come out as views of one storage, which ``save_pretrained`` keeps in one shard."""
-    if (revert := getattr(modeling_utils, "revert_weight_conversion", None)) is None:
-        return {}
+def _meta_state_as_saved(
+    model: Any, names: Collection[str], wide: Collection[str]
+) -> dict[str, torch.Tensor]:
+    """Under the files' names. Only what comes from the ``wide`` tensors is in float32."""
     state = model.state_dict()
-    views = revert(model, {name: state[name] for name in names})
+    state = {n: state[n].to(torch.float32 if n in wide else torch.bfloat16) for n in names}
+    revert = getattr(modeling_utils, "revert_weight_conversion", None)
+    return dict(revert(model, state)) if revert else state
+
+
+def _storages(views: Mapping[str, torch.Tensor]) -> dict[str, tuple[int, int]]:
+    """Experts come out as views of one storage, which ``save_pretrained`` keeps in one shard."""
     storages = {name: view.untyped_storage() for name, view in views.items()}
     return {
         name: (id(storage), storage.nbytes() // views[name].element_size())
