@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -14,9 +15,10 @@ from peft.tuners.tuners_utils import BaseTuner
 from hyperinit.checkpoint.io.ranges import files_of
 from hyperinit.checkpoint.loading.library import Library, folder_of
 from hyperinit.checkpoint.loading.prefixes import without_engines
+from hyperinit.checkpoint.stored.config import config_in
 from hyperinit.checkpoint.stored.tensors import StoredTensor, recipe_of
 from hyperinit.core.dtypes import is_floating
-from hyperinit.core.errors import MismatchError
+from hyperinit.core.errors import CheckpointError, MismatchError, warn
 from hyperinit.core.filling.backend import TensorInfo
 from hyperinit.libraries.lazy_torch import (
     LazyTensor,
@@ -32,6 +34,8 @@ _PROMPT = "prompt_embeddings"
 _EMBEDDINGS = ("embedding.weight", "frozen_embedding", "trainable_embedding")
 _BASE = "base_model."
 _SAVED_UNDER = "base_model.model."
+# Settings that change no tensor's name or shape: scales, and the seeds of what is not saved.
+_GIVES_MEANING = re.compile(r"(alpha|alpha_pattern|rslora|scaling|seed|prng_key)$")
 
 
 class Peft(Library):
@@ -52,9 +56,32 @@ class Peft(Library):
             result = _layers(model, tensors, wanted, adapter)
         optional = {*_copied(result or tensors, adapter)} & wanted.keys()  # A new head, say.
         if result:
+            _warn_of_other_settings(model.peft_config[adapter], tensors, adapter)
             unsaved = wanted.keys() - _saved_by_peft(model, adapter, wanted)
             optional |= {name for name in unsaved if _may_stay(wanted[name])}
         return {**dict.fromkeys(optional), **(result or tensors)}
+
+
+def _warn_of_other_settings(built: Any, tensors: Mapping[str, StoredTensor], adapter: str) -> None:
+    try:
+        saved = config_in(folder_of(tensors.values()), "adapter_config.json")
+    except CheckpointError as error:
+        warn(f"The adapter {adapter!r} cannot be compared with its saved configuration: {error}")
+        return
+    if getattr(built, "target_parameters", None) and not saved.get("target_parameters"):
+        saved.pop("alpha_pattern", None)  # PEFT rewrites it for experts that are stacked now.
+    settings = (name for name in saved if _GIVES_MEANING.search(name) and hasattr(built, name))
+    differences = [
+        f"{name}={getattr(built, name)!r} (saved: {saved[name]!r})"
+        for name in settings
+        if (getattr(built, name) or None) != (saved[name] or None)  # A pattern may be None or {}.
+    ]
+    if differences:
+        warn(
+            f"The adapter {adapter!r} was built with {', '.join(differences)}, so the loaded "
+            "tensors act otherwise than they did in training. Build it from the configuration "
+            "that was saved with them: peft.PeftConfig.from_pretrained(folder)."
+        )
 
 
 def _copied(names: Iterable[str], adapter: str) -> dict[str, str]:

@@ -188,6 +188,20 @@ def test_a_base_that_is_only_random_is_an_error(base, tmp_path):
     assert_same(model, expected)
 
 
+@pytest.mark.parametrize(
+    "other", [{"lora_alpha": 32}, {"use_rslora": True}, {"alpha_pattern": {"q_proj": 1}}], ids=str
+)
+def test_an_adapter_that_is_built_with_another_scale_is_warned_of(base, tmp_path, other):
+    expected = trained(adapted(base, **other), tmp_path)
+    [(name, value)] = other.items()
+    with pytest.warns(
+        hyperinit.HyperinitWarning, match=rf"with {name}=.* \(saved: {re.escape(repr(value))}\), so"
+    ):
+        hyperinit.load(adapted(base), tmp_path)
+    hyperinit.load(model := adapted(base, **other, lora_dropout=0.1), tmp_path)
+    assert_same(model, expected)
+
+
 def test_an_adapter_of_another_kind_is_an_error(base, tmp_path):
     trained(adapted(base), tmp_path)
     with pytest.raises(MismatchError, match="lora_magnitude_vector"):

@@ -1,4 +1,4 @@
-"""The ``config.json`` that model libraries save beside the weights."""
+"""The configuration that model libraries save beside the weights."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from hyperinit.checkpoint.io.damage import read_json
 from hyperinit.checkpoint.io.paths import CheckpointPath
 
 
-def config_in(folder: CheckpointPath | None) -> dict[str, Any]:
+def config_in(folder: CheckpointPath | None, name: str = "config.json") -> dict[str, Any]:
     """Empty where there is none."""
-    if folder is None or not (file := folder / "config.json").is_file():
+    if folder is None or not (file := folder / name).is_file():
         return {}
     config = read_json(file, 0, file.size)
     return config if isinstance(config, dict) else {}
