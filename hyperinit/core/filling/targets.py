@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +31,8 @@ from hyperinit.core.layout.specs import (
 )
 from hyperinit.core.names import Rename, carried, renamed
 from hyperinit.core.origins import renumbered
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -130,7 +134,7 @@ def find_targets(
     )
     default_device = neutral_device(next(engine_devices, None) or backend.default_device())
 
-    targets, matched = [], set[str]()
+    targets, matched, deciding = [], set[str](), Counter[str]()
     for infos in tied.values():
         info = infos[0]
         recalled = recall_layout(backend, info.tensor)
@@ -141,6 +145,7 @@ def find_targets(
         if plan:
             rules = patterns.matching([each.name for each in infos])
             matched.update(rules)
+            deciding.update(rules[:1])
             if planned:
                 spec = planned_spec(plan, rules[0] if rules else None, spec, info.name)
                 own_rank, local = rank, plan.local
@@ -168,6 +173,8 @@ def find_targets(
     casts.warn_of_idle_patterns()
     if rename is not None:
         _check_renaming(targets, rename)
+    if plan:
+        _log.debug("Each of the plan's rules came first for so many tensors: %s", dict(deciding))
     if plan and (idle := [rule for rule in plan.rules if rule not in matched]):
         warn(f"The plan's pattern {listing(idle)} matches no tensor of the model.")
     return targets

@@ -237,8 +237,10 @@ def test_fbgemms_scales_across_stacked_experts_are_refused(tmp_path):
 
 def test_the_debug_log_tells_what_a_load_did(tmp_path, caplog):
     caplog.set_level("DEBUG", "hyperinit")
-    load(model_for({"body.q.weight": Q, "body.k.weight": K}), saved(tmp_path, TENSORS))
+    plan = ShardPlan(Mesh(tp=1), {"*.q.*": Shard(1), "*": Shard(0)})
+    load(model_for({"body.q.weight": Q, "body.k.weight": K}), saved(tmp_path, TENSORS), plan=plan)
     for words in (
+        "came first for so many tensors: {'*.q.*': 1, '*': 1}",
         "2 stored tensors will be dequantised",
         "Found 2 of 2 tensors among 2 stored ones, saved by an unknown framework",
         "has '' where the model has 'body.'",
