@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -248,6 +249,9 @@ def _deepcopy(recording: TorchRecording, func: Any, tensor: Tensor, memo: dict[i
             if recording.storage_of(tensor):
                 recording.add_real(result, [tensor])
             return result
+        elif internals.is_dtensor(tensor):
+            # Its mesh holds real tensors, whose copying inside `func` would not come by here.
+            copy.deepcopy(tensor.device_mesh, memo)
     return func(tensor, memo)
 
 

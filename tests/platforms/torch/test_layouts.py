@@ -1,5 +1,6 @@
 """The engine's own split of a whole model is the oracle. Each rank is played on a fake group."""
 
+import copy
 from contextlib import contextmanager
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -28,6 +30,17 @@ def playing(rank, *shape):
 @init_empty_weights()
 def layer(rows):
     return nn.Linear(3, rows, bias=False)
+
+
+def test_a_sharded_model_is_copied_in_a_block():
+    with playing(1, 2) as mesh:
+        model = parallelize_module(layer(4), mesh, ColwiseParallel())
+        with init_empty_weights(), torch.no_grad():
+            twin = copy.deepcopy(model)
+            twin.weight.mul_(2)
+        ours, its = (materialize(each, seed=0).weight.to_local() for each in (model, twin))
+    assert torch.equal(ours, materialize(layer(4), seed=0).weight[2:])
+    assert torch.equal(its, 2 * ours)
 
 
 def strided(factor):
