@@ -109,6 +109,8 @@ class Recipe(ABC):
         return self.view(shape, [Axis(0, 1, order.index(dim)) for dim in range(len(shape))])
 
     def broadcast(self, shape: Shape) -> Recipe:
+        if shape == self.shape:
+            return self
         axes = [
             Axis(0, 1, dim if size == shape[dim] else None)
             for dim, size in enumerate(self.shape, len(shape) - len(self.shape))

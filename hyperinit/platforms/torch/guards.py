@@ -99,6 +99,8 @@ class _Guard:
                 _refuse_real(tensors_in([*args, *kwargs.values()]))
             if all(kind is Tensor or issubclass(kind, _Guard) for kind in types):
                 result = func(*args, **kwargs)
+                if func is Tensor.untyped_storage and args[0].is_meta:
+                    result.__class__ = _GuardedStorage
                 return result if is_recording() else swapped(result, _guard_an_alias)
         with ExitStack() as stack:  # Another subclass must see the call as if we were not there.
             for tensor in tensors_in([*args, *kwargs.values()]):
@@ -198,6 +200,25 @@ class _Stray(_Guard):
     """Of a tensor that belongs to no layer."""
 
     __slots__ = ()
+
+
+class _GuardedStorage(torch.UntypedStorage):
+    """A write to a storage changes no tensor's version."""
+
+    __slots__ = ()
+
+
+def _writing(name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_recording():
+            storages.forget(self, records.WRITTEN_OUTSIDE)
+        return getattr(super(_GuardedStorage, self), name)(*args, **kwargs)
+
+    return method
+
+
+for _name in ("__setitem__", "copy_", "fill_"):
+    setattr(_GuardedStorage, _name, _writing(_name))
 
 
 @functools.cache

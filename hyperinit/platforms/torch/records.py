@@ -20,7 +20,7 @@ NO_RECIPE = (
     "has no recipe: it was built on PyTorch's own meta device, or replaced after its block. Build "
     "it inside hyperinit.init_empty_weights(), or load it from a checkpoint."
 )
-_WRITTEN_OUTSIDE = (
+WRITTEN_OUTSIDE = (
     "was written outside a block, where that cannot be recorded. Make the write inside "
     "`with hyperinit.init_empty_weights():`, or after materialize."
 )
@@ -96,11 +96,11 @@ def _notice_missed_writes(tensor: torch.Tensor, storage: TorchStorage) -> None:
         return
     held = storage.live_records()
     if not held and storage.version is not None and internals.version_of(tensor) > storage.version:
-        spoil(tensor, _WRITTEN_OUTSIDE)
+        spoil(tensor, WRITTEN_OUTSIDE)
     for record in held:
         if internals.version_of(record.whole) > record.version and record.whole.is_meta:
             record.version = internals.version_of(record.whole)
-            spoil(record.whole, _WRITTEN_OUTSIDE)
+            spoil(record.whole, WRITTEN_OUTSIDE)
 
 
 def spoil(tensor: torch.Tensor, reason: str) -> None:
@@ -137,7 +137,7 @@ def link(sharded: torch.Tensor, whole: torch.Tensor) -> None:
     if known.written_locally:
         spoil(whole, _WRITTEN_LOCALLY)
     elif storage and not storage.is_being_recorded and version > known.version:
-        spoil(whole, _WRITTEN_OUTSIDE)
+        spoil(whole, WRITTEN_OUTSIDE)
     watch(sharded, Link(whole, storages.geometry_of(internals.local_tensor(sharded)), version))
 
 

@@ -15,7 +15,7 @@ from hyperinit.core.recipes.kinds import reinterpreted
 from hyperinit.core.recipes.strided import Geometry, read_strided, write_strided
 from hyperinit.platforms.torch import internals
 from hyperinit.platforms.torch.arrays import CPU, META, as_array, as_tensor, numpy_dtype
-from hyperinit.plugins import Constant, Recipe, Replay, Unwritten, Values, compute_now
+from hyperinit.plugins import Constant, Recipe, Replay, Unknown, Unwritten, Values, compute_now
 from hyperinit.recording.records import Stamp, Storage
 
 _ATTRIBUTE = "_hyperinit_storage"
@@ -83,6 +83,13 @@ def attach(tensor: torch.Tensor, storage: TorchStorage | None) -> None:
     setattr(tensor.untyped_storage(), _ATTRIBUTE, storage)
     if storage and storage.only_meta:
         storage.only_meta = tensor.is_meta
+
+
+def forget(memory: torch.UntypedStorage, reason: str) -> None:
+    """Make ``materialize`` refuse every tensor on a storage."""
+    if (storage := getattr(memory, _ATTRIBUTE, None)) and (recipe := storage.recipe):
+        storage.recipe = Unknown(recipe.shape, recipe.dtype, reason)
+        storage.lent, storage.derived = None, True
 
 
 def start(tensor: torch.Tensor, storage: TorchStorage) -> None:

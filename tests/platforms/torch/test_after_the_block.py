@@ -33,6 +33,14 @@ def test_casts_and_copies_keep_recipes():
     assert_equal(filled(model), materialize(network(), seed=0).bfloat16().state_dict())
 
 
+def test_more_casts_than_pythons_stack_is_deep():
+    with init_empty_weights(backend="torch"):
+        model, once = nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False).half()
+        for _ in range(sys.getrecursionlimit() // 2):
+            model.float().half()
+    assert_equal(filled(model), filled(once))
+
+
 def test_a_cast_model_can_be_written_in_a_later_block():
     model = network().double()
     with init_empty_weights(backend="torch"), torch.no_grad():
@@ -187,6 +195,9 @@ def test_parameters_that_share_memory_still_do():
         (lambda m: nn.init.orthogonal_(torch.chunk(m[2].weight, 2)[1]), "written outside a block"),
         (lambda m: torch.detach(m[2].weight).flatten().data.zero_(), "written outside a block"),
         (lambda m: setattr(m[2].weight, "data", m[2].weight.double().mul_(2)), "written outside"),
+        (lambda m: m[2].weight.untyped_storage().fill_(0), "written outside a block"),
+        (lambda m: m[2].weight.data.untyped_storage().__setitem__(slice(4), 0), "written outside"),
+        (lambda m: m[2].weight.untyped_storage().copy_(torch.UntypedStorage(64)), "written out"),
     ],
 )
 @pytest.mark.parametrize(
