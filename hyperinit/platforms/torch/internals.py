@@ -30,6 +30,7 @@ TO_COPY, UNSAFE_VIEW = torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_v
 CONVERTER = "_apply"  # the method of Module through which to(), half() and to_empty() all go
 STATE_LOADER = "_load_from_state_dict"
 META_UNPICKLER = "_rebuild_meta_tensor_no_storage"
+TYPED_WRITER = "_setitem"  # the method of TypedStorage behind fill_ and assignment
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"  # in torch.nn.init
 TABLES = ("_parameters", "_buffers", "_modules")
 DCP_ALLOCATORS = ("dtensor_func", "tensor_func")  # They replace a state's meta tensors by new ones.

@@ -198,8 +198,12 @@ def test_parameters_that_share_memory_still_do():
         (lambda m: m[2].weight.untyped_storage().fill_(0), "written outside a block"),
         (lambda m: m[2].weight.data.untyped_storage().__setitem__(slice(4), 0), "written outside"),
         (lambda m: m[2].weight.untyped_storage().copy_(torch.UntypedStorage(64)), "written out"),
+        (lambda m: m[2].weight.storage().fill_(2), "written outside a block"),
+        (lambda m: m[2].weight.storage().__setitem__(0, 2), "written outside a block"),
+        (lambda m: m[2].weight.storage().copy_(torch.ones(16).storage()), "written outside"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
 @pytest.mark.parametrize(
     "then", [lambda m: m, nn.Module.half, copy.deepcopy], ids=["at once", "cast", "copied"]
 )
