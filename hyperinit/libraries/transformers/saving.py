@@ -32,7 +32,7 @@ class Saved(NamedTuple):
 
 
 def as_saved(
-    folder: CheckpointPath, tensors: Mapping[str, StoredTensor], dtype: DType | None
+    folder: CheckpointPath, tensors: Mapping[str, StoredTensor], dtype: DType | None = None
 ) -> Saved:
     """For the model that a folder describes. The tensors have its names, or those of its files."""
     model, known = described_model(folder), registry().backends["torch"]
