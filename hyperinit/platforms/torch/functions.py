@@ -25,6 +25,7 @@ from hyperinit.platforms.torch.calls import swapped
 from hyperinit.platforms.torch.innermost import BLOCKS
 from hyperinit.platforms.torch.recording import TorchRecording
 from hyperinit.platforms.torch.seeding import warn_of_ignored_seed
+from hyperinit.platforms.torch.storage_guards import guard_storage
 from hyperinit.recording.conditions import is_guard
 
 _PICKLED = (
@@ -98,7 +99,9 @@ def _use_storage(recording: TorchRecording, func: Any, tensor: Tensor, /) -> Any
     with internals.unrecorded():
         if (storage := recording.pending(tensor)) and storage.looks_real:
             storages.make_real(storage, tensor)
-    return func(tensor)
+    result = func(tensor)
+    guard_storage(result, tensor)  # It may be kept, and written after the block.
+    return result
 
 
 def _use_memory(

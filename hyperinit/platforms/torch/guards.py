@@ -22,11 +22,11 @@ from hyperinit.platforms.torch import hyper_parallel, internals, records, storag
 from hyperinit.platforms.torch.calls import swapped, tensors_in
 from hyperinit.platforms.torch.initializers import INIT, WHOLE
 from hyperinit.platforms.torch.innermost import is_recording
+from hyperinit.platforms.torch.storage_guards import guard_storage
 from hyperinit.plugins import RecipeError, cast
 from hyperinit.recording.replay import fix_draws
 
 _CASTS = ("bfloat16", "double", "float", "half", "to", "type")
-_GIVE_STORAGES = ("untyped_storage", "storage")  # by name, since the second is deprecated
 _GIVEN_TO_DCP = (
     "was given to torch.distributed.checkpoint.load while it was deferred, which fills a copy and "
     "leaves the model empty. Use hyperinit.load(model, checkpoint) instead."
@@ -100,8 +100,8 @@ class _Guard:
                 _refuse_real(tensors_in([*args, *kwargs.values()]))
             if all(kind is Tensor or issubclass(kind, _Guard) for kind in types):
                 result = func(*args, **kwargs)
-                if getattr(func, "__name__", "") in _GIVE_STORAGES and args[0].is_meta:
-                    _guard_storage(result, args[0].untyped_storage())
+                if args:
+                    guard_storage(result, args[0])
                 return result if is_recording() else swapped(result, _guard_an_alias)
         with ExitStack() as stack:  # Another subclass must see the call as if we were not there.
             for tensor in tensors_in([*args, *kwargs.values()]):
@@ -201,32 +201,6 @@ class _Stray(_Guard):
     """Of a tensor that belongs to no layer."""
 
     __slots__ = ()
-
-
-class _GuardedStorage(torch.UntypedStorage):
-    """A write to a storage changes no tensor's version."""
-
-    __slots__ = ()
-
-
-def _writing(name: str) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_recording():
-            storages.forget(self, records.WRITTEN_OUTSIDE)
-        return getattr(super(_GuardedStorage, self), name)(*args, **kwargs)
-
-    return method
-
-
-for _name in ("__setitem__", "copy_", "fill_"):
-    setattr(_GuardedStorage, _name, _writing(_name))
-
-
-def _guard_storage(given: Any, memory: torch.UntypedStorage) -> None:
-    memory.__class__ = _GuardedStorage
-    if given is not memory and not is_recording():  # A typed one writes through a new tensor.
-        reason = records.WRITTEN_OUTSIDE
-        setattr(given, internals.TYPED_WRITER, lambda *_: storages.forget(memory, reason))
 
 
 @functools.cache

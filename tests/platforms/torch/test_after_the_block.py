@@ -215,6 +215,17 @@ def test_what_was_not_recorded_is_refused(spoil, message, then):
     assert model[0].weight.is_meta
 
 
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
+@pytest.mark.parametrize("method", ["storage", "untyped_storage"])
+def test_a_write_to_a_storage_that_was_kept_from_the_block_is_refused(method):
+    with init_empty_weights(backend="torch"):
+        model = nn.Linear(2, 2)
+        memory = getattr(model.weight, method)()
+    memory.fill_(0)
+    with pytest.raises(HyperinitError, match="'weight' was written outside a block"):
+        materialize(model, seed=0)
+
+
 def test_another_subclass_keeps_its_operators_beside_a_deferred_weight():
     class Marked(torch.Tensor):
         pass
